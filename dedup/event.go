@@ -1,0 +1,68 @@
+package dedup
+
+import (
+	"context"
+	"time"
+)
+
+// Observer is told of every outcome. It is called from many goroutines, in the
+// path of the work, so it must be quick.
+type Observer func(ctx context.Context, event Event)
+
+// Observers returns an Observer that calls each of all in turn.
+func Observers(all ...Observer) Observer {
+	return func(ctx context.Context, event Event) {
+		for _, observe := range all {
+			observe(ctx, event)
+		}
+	}
+}
+
+// Event is one outcome. Outcome, Namespace and Scope are safe to use as metric
+// labels; Key is not.
+type Event struct {
+	ID
+	Outcome  Outcome
+	Duration time.Duration // what it measures depends on Outcome
+	Count    int           // operations in a store call, or messages in a publish
+	Err      error
+}
+
+// Outcome says what an [Event] reports.
+type Outcome string
+
+// Each call ends its wait with one of these. Duration is the wait.
+const (
+	Started     Outcome = "started"     // the claim was won; Handled or Failed follows
+	Duplicate   Outcome = "duplicate"   // already done, so not run
+	Republished Outcome = "republished" // already done, but its output messages go out again
+	Busy        Outcome = "busy"        // another owner held the key
+	Conflict    Outcome = "conflict"    // the key was used for different content
+	Rejected    Outcome = "rejected"    // no usable key, or an unreadable record
+	Unavailable Outcome = "unavailable" // the store failed, or the Guard is closed
+	Unguarded   Outcome = "unguarded"   // a keyless message was let through
+)
+
+// What became of started work. For Handled and Failed, Duration is its run time.
+const (
+	Handled    Outcome = "handled"    // it succeeded
+	Failed     Outcome = "failed"     // it failed, and a retry will run
+	LeaseLost  Outcome = "lease_lost" // a second owner may have run beside it
+	Unrecorded Outcome = "unrecorded" // it succeeded, but its completion or result was not stored
+)
+
+// StoreCall reports one batch sent to the store, with its Duration, Count and Err.
+const StoreCall Outcome = "store_call"
+
+// Outcomes of the consumer, publisher and token packages.
+const (
+	Retried       Outcome = "retried"        // a failed message will be tried again
+	Deferred      Outcome = "deferred"       // a message that could not start will come back
+	DeadLettered  Outcome = "dead_lettered"  // a message was parked
+	Confirmed     Outcome = "confirmed"      // the broker has Count messages
+	Returned      Outcome = "returned"       // Count messages had no route
+	PublishFailed Outcome = "publish_failed" // Count messages were not confirmed
+	TokenIssued   Outcome = "token_issued"
+	TokenRedeemed Outcome = "token_redeemed"
+	TokenRefused  Outcome = "token_refused"
+)

@@ -1,0 +1,146 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/watermilldedup/watermill-dedup/internal/handoff"
+	"github.com/watermilldedup/watermill-dedup/internal/stableid"
+)
+
+// lease is the local view of a claim. It is counted from before the request
+// that won or renewed it, so it never ends later than the store's.
+type lease struct {
+	ttl time.Duration
+
+	mu      sync.Mutex // orders the renewal timer and the end of the work
+	expires time.Time
+	started time.Time
+	timer   *time.Timer
+	running bool
+	lost    error
+}
+
+func (a *attempt) startRenewing() {
+	l := &a.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.started, l.running = time.Now(), true
+	l.timer = time.AfterFunc(a.untilRenewal(), a.renew)
+}
+
+// stopRenewing returns how long the work ran, and why the lease was lost if it was.
+func (a *attempt) stopRenewing() (ran time.Duration, lost error) {
+	l := &a.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.running = false
+	l.timer.Stop()
+	return time.Since(l.started), l.lost
+}
+
+// untilRenewal is the time until a third of the lease is used, or MaxRun is.
+func (a *attempt) untilRenewal() time.Duration {
+	l := &a.lease
+	return min(time.Until(l.expires)-l.ttl/3*2, a.guard.config.MaxRun-time.Since(l.started))
+}
+
+// renew extends the claim once and sets the timer for the next time. It gives
+// up with a tenth of the lease left, so that the work can stop before a
+// successor starts.
+func (a *attempt) renew() {
+	l := &a.lease
+	l.mu.Lock()
+	giveUp := l.expires.Add(-l.ttl / 10)
+	l.mu.Unlock()
+
+	sent := time.Now()
+	var reply Reply
+	var lost error
+	if sent.Sub(l.started) >= a.guard.config.MaxRun {
+		lost = ErrRanTooLong
+	} else {
+		ctx, cancel := context.WithDeadline(context.Background(), giveUp)
+		reply, _ = a.guard.batcher.doUntil(ctx.Done(), a.op(Renew, l.ttl, nil))
+		cancel()
+		switch {
+		case reply.Applied:
+		case reply.Err == nil:
+			lost = ErrLeaseLost
+		case !time.Now().Before(giveUp):
+			lost = fmt.Errorf("%w: %w", ErrLeaseLost, reply.Err)
+		}
+	}
+
+	l.mu.Lock()
+	running := l.running
+	switch {
+	case !running:
+	case lost != nil:
+		l.lost = lost
+		a.work.cancel(lost)
+	case reply.Applied:
+		l.expires = sent.Add(l.ttl)
+		l.timer.Reset(a.untilRenewal())
+	default:
+		l.timer.Reset(min(l.ttl/20, time.Until(giveUp)))
+	}
+	l.mu.Unlock()
+	if running && lost != nil {
+		a.alarm(LeaseLost, "the handler no longer holds its claim and was told to stop", lost)
+	}
+}
+
+// reportLoss reports a loss found at completion, unless renewal already has.
+func (a *attempt) reportLoss(err error) {
+	if a.lease.lost == nil {
+		a.alarm(LeaseLost, "another owner took the key while the handler ran", err)
+	}
+}
+
+// lostToStore reports whether the work was stopped through no fault of its own.
+func (a *attempt) lostToStore() bool {
+	return errors.Is(a.lease.lost, ErrLeaseLost)
+}
+
+// workContext is the context that the work runs under.
+type workContext struct {
+	context.Context
+	cancel  context.CancelCauseFunc
+	attempt *attempt
+	message *message.Message // nil outside the middleware
+}
+
+func (c *workContext) open(a *attempt) {
+	c.attempt = a
+	c.Context, c.cancel = context.WithCancelCause(a.ctx)
+}
+
+func (c *workContext) close() {
+	if c.cancel != nil {
+		c.cancel(nil)
+	}
+}
+
+// Value adds the work's identity, and hides the subscriber's note from any
+// message that inherits this context.
+func (c *workContext) Value(key any) any {
+	switch key.(type) {
+	case stableid.ContextKey:
+		return c
+	case handoff.ContextKey:
+		return nil
+	}
+	return c.Context.Value(key)
+}
+
+// Names implements [stableid.Work].
+func (c *workContext) Names() (namespace, scope, key string) {
+	id := c.attempt.id
+	return id.Namespace, id.Scope, id.Key
+}

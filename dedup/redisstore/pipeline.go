@@ -1,0 +1,215 @@
+package redisstore
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+)
+
+//go:embed apply.lua
+var scriptSource string
+
+var (
+	scriptHash = redis.NewScript(scriptSource).Hash()
+	verbNames  = map[dedup.Verb]any{
+		dedup.Claim: "claim", dedup.Renew: "renew", dedup.Complete: "complete",
+		dedup.Release: "release", dedup.Read: "read", dedup.Forget: "forget",
+	}
+	errUnexpected = errors.New("redisstore: unexpected reply from Redis")
+)
+
+// maxRounds covers an operation that is sent again alone and then finds that
+// the server has forgotten the script.
+const maxRounds = 3
+
+// step is an operation on its way to Redis.
+type step struct {
+	op    *dedup.Op
+	reply *dedup.Reply
+	key   string
+	alone bool // the quick way gave no verdict: use a script call of its own
+}
+
+// round is one pipeline. In it, a claim is a plain SET, and operations on the
+// caller's own claims share one script call. That settles nearly everything;
+// the rest is left in again.
+type round struct {
+	store      *Store
+	sendSource bool
+	again      []step
+}
+
+// command is a command in a pipeline, with the steps that it serves.
+type command struct {
+	cmd   redis.Cmder
+	steps []step
+}
+
+func (s *Store) applyOn(ctx context.Context, server redis.UniversalClient, steps []step) {
+	r := round{store: s}
+	for n := 0; n < maxRounds && len(steps) > 0; n++ {
+		r.again = nil
+		r.run(ctx, server, steps)
+		steps = r.again
+	}
+	for _, step := range steps {
+		*step.reply = dedup.Reply{Err: errors.New("redisstore: Redis keeps forgetting the script")}
+	}
+}
+
+func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []step) {
+	commands := make([]command, 0, len(steps))
+	gather := !r.store.sharded.Load()
+	var gathered []step
+	for i, step := range steps {
+		switch verb := step.op.Verb; {
+		case verb == dedup.Claim && !step.alone:
+			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
+			commands = append(commands, command{cmd, steps[i : i+1]})
+		case gather && !step.alone && verb != dedup.Read && verb != dedup.Forget:
+			gathered = append(gathered, step)
+		default:
+			commands = append(commands, r.script(ctx, steps[i:i+1]))
+		}
+	}
+	if len(gathered) > 0 {
+		commands = append(commands, r.script(ctx, gathered))
+	}
+
+	unreplicated := r.send(ctx, server, commands)
+	for _, c := range commands {
+		switch cmd := c.cmd.(type) {
+		case *redis.StringCmd:
+			r.readClaim(cmd, c.steps[0])
+		case *redis.SliceCmd:
+			r.readScript(cmd, c.steps)
+		}
+	}
+	for _, step := range steps {
+		if unreplicated != nil && step.reply.Applied {
+			*step.reply = dedup.Reply{Err: unreplicated}
+		}
+	}
+}
+
+// send leaves each command's result in it. It returns an error if too few
+// replicas have the writes.
+func (r *round) send(ctx context.Context, server redis.UniversalClient, commands []command) error {
+	config := &r.store.config
+	if len(commands) == 1 && config.Replicas == 0 {
+		commands[0].cmd.SetErr(server.Process(ctx, commands[0].cmd))
+		return nil
+	}
+	pipe := server.Pipeline()
+	for _, c := range commands {
+		_ = pipe.Process(ctx, c.cmd) // only queues it
+	}
+	var wait *redis.IntCmd
+	if config.Replicas > 0 {
+		wait = redis.NewIntCmd(ctx, "wait", config.Replicas, millis(config.ReplicaTimeout))
+		_ = pipe.Process(ctx, wait)
+	}
+	if _, err := pipe.Exec(ctx); err != nil && !errors.As(err, new(redis.Error)) {
+		for _, c := range commands { // one that was never answered must not pass for empty
+			if c.cmd.Err() == nil {
+				c.cmd.SetErr(err)
+			}
+		}
+	}
+	switch {
+	case wait == nil:
+	case wait.Err() != nil:
+		return describe(wait.Err())
+	case wait.Val() < int64(config.Replicas):
+		return fmt.Errorf("redisstore: %d of %d replicas had the write after %v", wait.Val(), config.Replicas, config.ReplicaTimeout)
+	}
+	return nil
+}
+
+func (r *round) script(ctx context.Context, steps []step) command {
+	args := make([]any, 3+len(steps), 3+5*len(steps))
+	args[0], args[1], args[2] = "evalsha", scriptHash, len(steps)
+	if r.sendSource {
+		args[0], args[1] = "eval", scriptSource
+	}
+	for i, step := range steps {
+		op := step.op
+		args[3+i] = step.key
+		args = append(args, verbNames[op.Verb], encode(claimedTag, op.Owner, nil), millis(op.TTL), valueOf(op))
+	}
+	cmd := redis.NewSliceCmd(ctx, args...)
+	cmd.SetFirstKeyPos(3)
+	return command{cmd, steps}
+}
+
+func (r *round) readClaim(cmd *redis.StringCmd, s step) {
+	value, err := cmd.Result()
+	switch {
+	case errors.Is(err, redis.Nil):
+		s.reply.Applied = true
+	case err != nil:
+		s.reply.Err = describe(err)
+	default:
+		*s.reply = decode(value)
+		if found := s.reply.Record; found.State == dedup.Claimed && found.Owner == s.op.Owner {
+			r.repeatAlone(s) // a repeat of ours, whose TTL must start over
+		}
+	}
+}
+
+func (r *round) readScript(cmd *redis.SliceCmd, steps []step) {
+	results, err := cmd.Result()
+	switch {
+	case redis.HasErrorPrefix(err, "NOSCRIPT"):
+		r.sendSource = true
+		r.again = append(r.again, steps...)
+		return
+	case redis.HasErrorPrefix(err, "CROSSSLOT"):
+		r.store.sharded.Store(true) // a cluster behind one address
+		r.again = append(r.again, steps...)
+		return
+	case err == nil && len(results) != len(steps):
+		err = errUnexpected
+	}
+	for i, s := range steps {
+		if err != nil {
+			*s.reply = dedup.Reply{Err: describe(err)}
+		} else if *s.reply = replyOf(results[i]); !s.reply.Applied && s.reply.Err == nil && len(steps) > 1 {
+			r.repeatAlone(s)
+		}
+	}
+}
+
+func (r *round) repeatAlone(s step) {
+	s.alone = true
+	r.again = append(r.again, s)
+}
+
+// replyOf reads one element of the script's reply.
+func replyOf(result any) dedup.Reply {
+	switch result := result.(type) {
+	case int64:
+		return dedup.Reply{Applied: result == 1}
+	case error:
+		return dedup.Reply{Err: describe(result)}
+	case []any:
+		if len(result) == 2 {
+			value, _ := result[0].(string)
+			ttl, _ := result[1].(int64)
+			reply := decode(value)
+			reply.Record.TTL = time.Duration(max(ttl, 0)) * time.Millisecond
+			return reply
+		}
+	}
+	return dedup.Reply{Err: errUnexpected}
+}
+
+func millis(d time.Duration) int64 {
+	return int64((d + time.Millisecond - 1) / time.Millisecond)
+}

@@ -1,0 +1,7 @@
+package testenv
+
+import "syscall"
+
+func childAttributes(user *syscall.Credential) *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Setpgid: true, Credential: user, Pdeathsig: syscall.SIGKILL}
+}
