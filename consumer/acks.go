@@ -1,0 +1,97 @@
+package consumer
+
+import (
+	"slices"
+	"sync"
+	"time"
+)
+
+// ackDelay is the longest that an ack waits for company.
+const ackDelay = 2 * time.Millisecond
+
+// acks gathers one channel's acks.
+//
+// A multiple-ack covers every earlier tag, so it is sent only for an unbroken
+// run of finished deliveries. Those beyond a gap wait briefly for it to close
+// and are then acked singly, so a slow handler holds up no other.
+type acks struct {
+	send   func(tag uint64, multiple bool) // must not block
+	gather int                             // finished deliveries that are worth a flush
+
+	mu       sync.Mutex
+	open     []openTag // every tag up to highest that is not yet acked, in order
+	highest  uint64
+	finished int
+	timer    *time.Timer
+	armed    bool
+}
+
+type openTag struct {
+	tag      uint64
+	finished bool
+}
+
+// finish marks a delivery as one to ack.
+func (a *acks) finish(tag uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for a.highest < tag {
+		a.highest++
+		a.open = append(a.open, openTag{tag: a.highest})
+	}
+	i, _ := slices.BinarySearchFunc(a.open, tag, func(o openTag, tag uint64) int { return int(int64(o.tag - tag)) })
+	a.open[i].finished = true
+
+	if a.finished++; a.finished >= a.gather {
+		a.ackRun()
+	}
+	if a.finished >= 2*a.gather {
+		a.ackSingly()
+	}
+	if a.finished > 0 && !a.armed {
+		if a.armed = true; a.timer == nil {
+			a.timer = time.AfterFunc(ackDelay, a.flush)
+		} else {
+			a.timer.Reset(ackDelay)
+		}
+	}
+}
+
+// flush acks everything that is finished.
+func (a *acks) flush() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.ackRun()
+	a.ackSingly()
+}
+
+func (a *acks) ackRun() {
+	n := 0
+	for n < len(a.open) && a.open[n].finished {
+		n++
+	}
+	if n > 0 {
+		a.send(a.open[n-1].tag, n > 1)
+		a.open = slices.Delete(a.open, 0, n)
+		a.finished -= n
+	}
+	a.disarmIfIdle()
+}
+
+func (a *acks) ackSingly() {
+	a.open = slices.DeleteFunc(a.open, func(o openTag) bool {
+		if o.finished {
+			a.send(o.tag, false)
+		}
+		return o.finished
+	})
+	a.finished = 0
+	a.disarmIfIdle()
+}
+
+func (a *acks) disarmIfIdle() {
+	if a.armed && a.finished == 0 {
+		a.armed = false
+		a.timer.Stop()
+	}
+}

@@ -1,0 +1,164 @@
+// Package rabbit is the AMQP code that the consumer, the publisher and dedupctl
+// share: connections that can always be closed, confirmed sending, and the
+// headers of retried and parked messages.
+package rabbit
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+const (
+	dialTimeout  = 10 * time.Second
+	closeTimeout = 3 * time.Second
+)
+
+// Dialer connects to the first of several brokers that answers.
+type Dialer struct {
+	urls []string
+	tls  *tls.Config
+	next atomic.Uint32 // the address to try first
+}
+
+// NewDialer checks the addresses. Its errors never quote them, as they hold passwords.
+func NewDialer(url string, more []string, tlsConfig *tls.Config) (*Dialer, error) {
+	urls := slices.Clone(more)
+	if url != "" {
+		urls = slices.Insert(urls, 0, url)
+	}
+	if len(urls) == 0 {
+		return nil, errors.New("a broker URL is required, such as amqp://user:password@localhost:5672/")
+	}
+	for i, url := range urls {
+		uri, err := amqp.ParseURI(url)
+		if err != nil || StrayAt(url) {
+			return nil, fmt.Errorf("broker URL %d is not of the form amqp://user:password@host:port/vhost; percent-encode special characters in the password", i+1)
+		}
+		if tlsConfig != nil && uri.Scheme != "amqps" {
+			return nil, fmt.Errorf("TLS is set, but broker URL %d does not start with amqps://", i+1)
+		}
+	}
+	return &Dialer{urls: urls, tls: tlsConfig}, nil
+}
+
+// StrayAt reports whether url has an @ after its host, which means that part of
+// a password would be taken for the host, and shown in errors.
+func StrayAt(url string) bool {
+	_, rest, _ := strings.Cut(url, "://")
+	end := strings.IndexAny(rest, "/?#")
+	return end >= 0 && !strings.Contains(rest[:end], "@") && strings.Contains(rest[end:], "@")
+}
+
+// Dial tries each address once, starting with the last that worked.
+func (d *Dialer) Dial(ctx context.Context) (*Conn, error) {
+	var errs []error
+	first := int(d.next.Load())
+	for n := range d.urls {
+		i := (first + n) % len(d.urls)
+		conn, err := d.dial(ctx, d.urls[i])
+		if err == nil {
+			d.next.Store(uint32(i))
+			return conn, nil
+		}
+		d.next.Store(uint32((i + 1) % len(d.urls)))
+		uri, _ := amqp.ParseURI(d.urls[i])
+		errs = append(errs, fmt.Errorf("connect to RabbitMQ at %s:%d: %w", uri.Host, uri.Port, err))
+		if ctx.Err() != nil {
+			break
+		}
+	}
+	return nil, errors.Join(errs...)
+}
+
+func (d *Dialer) dial(ctx context.Context, url string) (*Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	c := &Conn{}
+	stopAbort := func() bool { return false }
+	var err error
+	c.Connection, err = amqp.DialConfig(url, amqp.Config{
+		TLSClientConfig: d.tls.Clone(),
+		Dial: func(network, addr string) (net.Conn, error) {
+			raw, err := new(net.Dialer).DialContext(ctx, network, addr)
+			if err != nil {
+				return nil, err
+			}
+			c.socket = newSocket(raw)
+			stopAbort = context.AfterFunc(ctx, c.Abort)
+			return c.socket, nil
+		},
+	})
+	if !stopAbort() && c.socket != nil {
+		err = fmt.Errorf("no answer: %w", ctx.Err())
+	}
+	if err != nil {
+		if c.socket != nil {
+			c.Abort()
+		}
+		return nil, err
+	}
+	go c.watchBlocked(c.NotifyBlocked(make(chan amqp.Blocking, 4)))
+	return c, nil
+}
+
+// Conn is a connection on which no write blocks, and whose socket can be closed
+// to end any call that waits for the broker.
+type Conn struct {
+	*amqp.Connection
+	socket  *socket
+	blocked atomic.Pointer[amqp.Blocking]
+}
+
+func (c *Conn) watchBlocked(changes <-chan amqp.Blocking) {
+	for change := range changes {
+		c.blocked.Store(&change)
+	}
+}
+
+// Abort closes the socket.
+func (c *Conn) Abort() { _ = c.socket.Close() }
+
+// Shut closes channels and then the connection, politely if the broker answers soon.
+func (c *Conn) Shut(channels ...*amqp.Channel) {
+	defer c.Abort()
+	defer time.AfterFunc(closeTimeout, c.Abort).Stop()
+	for _, ch := range channels {
+		_ = ch.Close()
+	}
+	_ = c.Close()
+}
+
+// WithChannel runs fn on a channel of its own, which a refusal by the broker
+// may close. If ctx ends first, the connection is aborted.
+func (c *Conn) WithChannel(ctx context.Context, fn func(*amqp.Channel) error) error {
+	defer context.AfterFunc(ctx, c.Abort)()
+	ch, err := c.Channel()
+	if err != nil {
+		return err
+	}
+	defer ch.Close()
+	return fn(ch)
+}
+
+// HasCode reports whether err is an AMQP exception with one of codes.
+func HasCode(err error, codes ...int) bool {
+	var exception *amqp.Error
+	return errors.As(err, &exception) && slices.Contains(codes, exception.Code)
+}
+
+// NewBackOff spaces tries at reaching the broker.
+func NewBackOff() *backoff.ExponentialBackOff {
+	return &backoff.ExponentialBackOff{
+		InitialInterval: 50 * time.Millisecond, RandomizationFactor: 0.3, Multiplier: 2, MaxInterval: 2 * time.Second,
+	}
+}
