@@ -54,6 +54,13 @@ const (
 // StoreCall reports one batch sent to the store, with its Duration, Count and Err.
 const StoreCall Outcome = "store_call"
 
+// Outcomes of package inbox, which also reports Conflict.
+const (
+	Committed        Outcome = "committed"         // the work and its marker were committed
+	AlreadyCommitted Outcome = "already_committed" // its marker was there, so it did not run
+	RolledBack       Outcome = "rolled_back"       // it failed, and a retry will run
+)
+
 // Outcomes of the consumer, publisher and token packages.
 const (
 	Retried       Outcome = "retried"        // a failed message will be tried again

@@ -144,3 +144,6 @@ func (c *workContext) Names() (namespace, scope, key string) {
 	id := c.attempt.id
 	return id.Namespace, id.Scope, id.Key
 }
+
+// Message implements [stableid.Work].
+func (c *workContext) Message() *message.Message { return c.message }

@@ -37,6 +37,26 @@ type MiddlewareConfig struct {
 	Lease, Retention, Wait time.Duration
 }
 
+// Call returns the call that msg stands for under c. Its errors are permanent.
+func (c MiddlewareConfig) Call(msg *message.Message) (call Call, err error) {
+	call = Call{Scope: c.Scope, Lease: c.Lease, Retention: c.Retention, Wait: c.Wait}
+	if call.Scope == "" {
+		call.Scope = message.HandlerNameFromCtx(msg.Context())
+	}
+	if c.ComparePayload {
+		if call.Fingerprint = msg.Payload; call.Fingerprint == nil {
+			call.Fingerprint = []byte{}
+		}
+	}
+	if c.Key == nil {
+		c.Key = KeyFromID
+	}
+	if call.Key, err = c.Key(msg); err == nil && call.Key == "" {
+		err = ErrNoKey
+	}
+	return call, Permanent(err)
+}
+
 // Middleware is Watermill middleware that runs h once for each message ID.
 //
 // A duplicate is acked without running. A message whose key is held, or whose
@@ -49,9 +69,6 @@ func (g *Guard) Middleware(h message.HandlerFunc) message.HandlerFunc {
 
 // MiddlewareWith returns [Guard.Middleware] with other settings.
 func (g *Guard) MiddlewareWith(config MiddlewareConfig) message.HandlerMiddleware {
-	if config.Key == nil {
-		config.Key = KeyFromID
-	}
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return (&guarded{guard: g, config: config, handler: h}).handle
 	}
@@ -73,14 +90,13 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	}
 	m.guard.unacked.abandon(msg)
 
-	call, err := m.call(msg)
+	call, err := m.config.Call(msg)
 	if err != nil {
-		event := Event{ID: ID{Scope: call.Scope}, Outcome: Rejected, Err: err}
 		if m.config.AllowKeyless && errors.Is(err, ErrNoKey) {
-			m.guard.Observe(ctx, Event{ID: event.ID, Outcome: Unguarded})
+			m.guard.Observe(ctx, Event{ID: ID{Scope: call.Scope}, Outcome: Unguarded})
 			return m.handler(msg)
 		}
-		m.guard.Observe(ctx, event)
+		m.guard.Observe(ctx, Event{ID: ID{Scope: call.Scope}, Outcome: Rejected, Err: err})
 		return nil, m.refuse(msg, arrived, err)
 	}
 	if m.heldFor(msg, call) {
@@ -117,7 +133,7 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	case errors.Is(err, errPoisoned):
 		return outputs, nil
 	case err != nil:
-		note.Fail(err, a.lostToStore())
+		note.Fail(err, a.lostToStore() || errors.Is(err, ErrUnavailable))
 		return nil, err
 	case len(outputs) > 0:
 		d.completeWith(outputs)
@@ -125,27 +141,6 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 		a.complete(record.None, nil)
 	}
 	return outputs, nil
-}
-
-func (m *guarded) call(msg *message.Message) (Call, error) {
-	call := Call{
-		Scope: m.config.Scope,
-		Lease: m.config.Lease, Retention: m.config.Retention, Wait: m.config.Wait,
-	}
-	if call.Scope == "" {
-		call.Scope = message.HandlerNameFromCtx(msg.Context())
-	}
-	if m.config.ComparePayload {
-		if call.Fingerprint = msg.Payload; call.Fingerprint == nil {
-			call.Fingerprint = []byte{}
-		}
-	}
-	key, err := m.config.Key(msg)
-	if err == nil && key == "" {
-		err = ErrNoKey
-	}
-	call.Key = key
-	return call, Permanent(err)
 }
 
 // heldFor reports whether this Guard, added twice, already holds the key for

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
 )
 
@@ -15,6 +16,8 @@ type ContextKey struct{}
 // Work is a running handler that knows its own identity.
 type Work interface {
 	Names() (namespace, scope, key string)
+	// Message returns the message being handled, or nil for other work.
+	Message() *message.Message
 }
 
 // Append appends parts to dst, each behind its length, so that different lists

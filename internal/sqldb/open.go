@@ -1,0 +1,101 @@
+package sqldb
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"time"
+)
+
+const (
+	purgeBatch   = "1000"
+	purgeTimeout = 30 * time.Second
+)
+
+// Options is what sqlstore's and inbox's configs have in common.
+type Options struct {
+	Dialect       string
+	NoCreate      bool
+	PurgeInterval time.Duration
+	Logger        *slog.Logger
+}
+
+// Handle is an open table, whose expired rows are purged until Close.
+type Handle struct {
+	*Dialect
+	DB *sql.DB
+
+	table   Table
+	stop    context.CancelFunc
+	stopped chan struct{}
+}
+
+// Open makes sure of the table and starts its purge. ctx covers only the set-up.
+func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, error) {
+	dialect, err := DialectOf(options.Dialect)
+	if err != nil {
+		return nil, err
+	}
+	if db == nil {
+		return nil, errors.New("the database is nil")
+	}
+	if err := t.ensure(ctx, db, dialect, !options.NoCreate); err != nil {
+		return nil, err
+	}
+	h := &Handle{Dialect: dialect, DB: db, table: t, stopped: make(chan struct{})}
+	ctx, h.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go h.purge(ctx, cmp.Or(options.PurgeInterval, time.Minute), cmp.Or(options.Logger, slog.Default()))
+	return h, nil
+}
+
+// Close stops the purge.
+func (h *Handle) Close() {
+	h.stop()
+	<-h.stopped
+}
+
+// purge deletes a batch at a time, and rests as long as each took, so that a
+// backlog never has the database to itself. Replicas drift apart by chance.
+func (h *Handle) purge(ctx context.Context, interval time.Duration, log *slog.Logger) {
+	defer close(h.stopped)
+	if interval < 0 {
+		return
+	}
+	for pause := rand.N(interval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		start := time.Now()
+		deleted, err := h.purgeBatch(ctx)
+		if err != nil && ctx.Err() == nil {
+			log.Warn("dedup: cannot purge expired rows", "table", h.table.Name, "error", err)
+		}
+		if pause = interval/2 + rand.N(interval); deleted > 0 {
+			pause = time.Since(start)
+		}
+	}
+}
+
+func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
+	ctx, cancel := context.WithTimeout(ctx, purgeTimeout)
+	defer cancel()
+	err = Retry(ctx, func() error {
+		ids, err := h.Query("SELECT id FROM ", h.table.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch).IDs(ctx, h.DB)
+		if err == nil && len(ids) > 0 {
+			deleted, err = h.DeleteExpired(ctx, h.DB, ids)
+		}
+		return err
+	})
+	return deleted, err
+}
+
+// DeleteExpired deletes those of ids that are still expired when it reaches them.
+func (h *Handle) DeleteExpired(ctx context.Context, conn Conn, ids [][]byte) (int, error) {
+	// "+ 0" keeps the planner on the primary key, off the expiry index.
+	return h.Query("DELETE FROM ", h.table.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now).Exec(ctx, conn)
+}

@@ -1,0 +1,169 @@
+package sqldb
+
+import (
+	"context"
+	"encoding/hex"
+	"fmt"
+	"strconv"
+)
+
+// largeValue is the size past which a value is a parameter in every dialect.
+const largeValue = 16 << 10
+
+// Query builds one statement over many rows. On PostgreSQL lists are array
+// parameters, so that one prepared statement serves every batch size. Elsewhere
+// they are hex and integer literals, which spares a round trip to prepare.
+// Either way no byte of a user's is ever read as SQL.
+type Query struct {
+	dialect *Dialect
+	text    []byte
+	args    []any
+}
+
+// Query starts a statement with text.
+func (d *Dialect) Query(text ...string) *Query {
+	return (&Query{dialect: d, text: make([]byte, 0, 256)}).Add(text...)
+}
+
+// Add appends text, which must be a constant.
+func (q *Query) Add(text ...string) *Query {
+	for _, part := range text {
+		q.text = append(q.text, part...)
+	}
+	return q
+}
+
+func (q *Query) param(value any) *Query {
+	if q.args = append(q.args, value); q.dialect.arrays {
+		return q.Add("$", strconv.Itoa(len(q.args)))
+	}
+	return q.Add("?")
+}
+
+// Bytes appends a binary value.
+func (q *Query) Bytes(value []byte) *Query {
+	if q.dialect.arrays || len(value) > largeValue {
+		if value == nil {
+			value = []byte{}
+		}
+		return q.param(value)
+	}
+	q.text = append(hex.AppendEncode(append(q.text, "x'"...), value), '\'')
+	return q
+}
+
+func (q *Query) integer(value int64) {
+	if q.dialect.arrays {
+		q.param(value)
+	} else {
+		q.text = strconv.AppendInt(q.text, value, 10)
+	}
+}
+
+// WhereID appends a condition that matches the rows with ids.
+func (q *Query) WhereID(ids [][]byte) *Query {
+	if q.dialect.arrays && len(ids) > 1 {
+		return q.Add(" WHERE id = ANY(").array(Column{Bytes: ids}).Add(")")
+	}
+	q.Add(" WHERE id IN (")
+	for i, id := range ids {
+		q.comma(i).Bytes(id)
+	}
+	return q.Add(")")
+}
+
+// Column is one column's values for many rows: Bytes or Ints.
+type Column struct {
+	Bytes [][]byte
+	Ints  []int64
+	// FromNow makes Ints count from the database's clock.
+	FromNow bool
+}
+
+// Rows appends the rows of an INSERT. The first column holds Bytes.
+func (q *Query) Rows(columns ...Column) *Query {
+	if q.dialect.arrays && len(columns[0].Bytes) > 1 {
+		q.Add(" SELECT ")
+		for i, c := range columns {
+			q.comma(i).offset(c).Add("unnest(").array(c).Add(")")
+		}
+		return q
+	}
+	q.Add(" VALUES ")
+	for row := range columns[0].Bytes {
+		q.comma(row).Add("(")
+		for i, c := range columns {
+			if q.comma(i).offset(c); c.Bytes != nil {
+				q.Bytes(c.Bytes[row])
+			} else {
+				q.integer(c.Ints[row])
+			}
+		}
+		q.Add(")")
+	}
+	return q
+}
+
+func (q *Query) comma(index int) *Query {
+	if index > 0 {
+		q.Add(",")
+	}
+	return q
+}
+
+func (q *Query) offset(c Column) *Query {
+	if c.FromNow {
+		q.Add(q.dialect.Now, " + ")
+	}
+	return q
+}
+
+// array passes a column in PostgreSQL's text form, which needs no driver's types.
+func (q *Query) array(c Column) *Query {
+	var text []byte
+	for _, value := range c.Bytes {
+		text = hex.AppendEncode(append(text, `,\\x`...), value)
+	}
+	for _, value := range c.Ints {
+		text = strconv.AppendInt(append(text, ','), value, 10)
+	}
+	text[0] = '{'
+	q.param(string(append(text, '}')))
+	if c.Bytes != nil {
+		return q.Add("::bytea[]")
+	}
+	return q.Add("::bigint[]")
+}
+
+// Exec runs the statement and returns its row count.
+func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
+	result, err := conn.ExecContext(ctx, string(q.text), q.args...)
+	if err != nil {
+		return 0, err
+	}
+	n, err := result.RowsAffected()
+	return int(n), err
+}
+
+// Each runs the statement, and calls visit after scanning each row into dest.
+func (q *Query) Each(ctx context.Context, conn Conn, visit func(), dest ...any) error {
+	rows, err := conn.QueryContext(ctx, string(q.text), q.args...)
+	if err != nil {
+		return err
+	}
+	defer rows.Close()
+	for rows.Next() {
+		if err := rows.Scan(dest...); err != nil {
+			return fmt.Errorf("read a row: %w", err)
+		}
+		visit()
+	}
+	return rows.Err()
+}
+
+// IDs runs a statement that returns a column of IDs.
+func (q *Query) IDs(ctx context.Context, conn Conn) (ids [][]byte, err error) {
+	var id []byte
+	err = q.Each(ctx, conn, func() { ids = append(ids, id) }, &id)
+	return ids, err
+}

@@ -1,0 +1,56 @@
+package sqldb
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+)
+
+// retryFor bounds how long conflicts are retried.
+const retryFor = 30 * time.Second
+
+// Conflict reports whether err is a deadlock, a serialization failure or a lock
+// timeout, after which the transaction can simply be run again.
+func Conflict(err error) bool {
+	if err == nil {
+		return false
+	}
+	var postgres interface{ SQLState() string }
+	if errors.As(err, &postgres) {
+		return postgres.SQLState() == "40001" || postgres.SQLState() == "40P01"
+	}
+	// The other drivers' codes are fields, out of reach without importing them.
+	for _, mark := range [...]string{"Error 1213 (", "Error 1205 (", "Error 1020 (", "database is locked", "database table is locked"} {
+		if strings.Contains(err.Error(), mark) {
+			return true
+		}
+	}
+	return false
+}
+
+// Retry calls try, and again with growing pauses while it ends in a [Conflict].
+func Retry(ctx context.Context, try func() error) error {
+	return RetryIf(ctx, retryFor, Conflict, try)
+}
+
+// RetryIf calls try, and again for up to limit while its error is transient. It
+// returns try's last error.
+func RetryIf(ctx context.Context, limit time.Duration, transient func(error) bool, try func() error) error {
+	err := try()
+	if err == nil || !transient(err) {
+		return err
+	}
+	pauses := &backoff.ExponentialBackOff{InitialInterval: time.Millisecond, RandomizationFactor: 0.9, Multiplier: 1.6, MaxInterval: 250 * time.Millisecond}
+	_, _ = backoff.Retry(ctx, func() (struct{}, error) {
+		if err = try(); err != nil && transient(err) {
+			return struct{}{}, errAgain
+		}
+		return struct{}{}, nil
+	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(limit))
+	return err
+}
+
+var errAgain = errors.New("try again")
