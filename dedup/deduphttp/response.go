@@ -1,0 +1,106 @@
+package deduphttp
+
+import (
+	"bytes"
+	"compress/gzip"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/problem"
+	"github.com/watermilldedup/watermill-dedup/internal/record"
+)
+
+const responseVersion = 1
+
+// private headers are about one client or one connection, and are never stored.
+var private = map[string]bool{
+	"Set-Cookie": true, "Set-Cookie2": true, "Authentication-Info": true,
+	"Connection": true, "Keep-Alive": true, "Proxy-Authenticate": true, "Proxy-Authentication-Info": true,
+	"Proxy-Authorization": true, "Proxy-Connection": true, "Te": true, "Trailer": true, "Transfer-Encoding": true, "Upgrade": true,
+}
+
+var errUnreadable = fmt.Errorf("%w: it is not an HTTP response of this release", dedup.ErrCorrupt)
+
+// response is a stored response. Its format is described in docs/formats.md.
+type response struct {
+	status  int
+	dropped bool // its body could not be kept
+	header  http.Header
+	body    []byte
+}
+
+func (r response) encode() []byte {
+	names := make([]string, 0, 8)
+	for name := range r.header {
+		if !private[http.CanonicalHeaderKey(name)] && !listed(r.header["Connection"], name) && !strings.HasPrefix(name, http.TrailerPrefix) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+
+	data := append(make([]byte, 0, 64*(1+len(names))+len(r.body)), responseVersion, 0)
+	if r.dropped {
+		data[1] = 1
+	}
+	data = record.AppendNumber(record.AppendNumber(data, r.status), len(names))
+	for _, name := range names {
+		data = record.AppendNumber(record.AppendField(data, name), len(r.header[name]))
+		for _, value := range r.header[name] {
+			data = record.AppendField(data, value)
+		}
+	}
+	return append(data, r.body...)
+}
+
+func decodeResponse(data []byte) (response, error) {
+	in := record.Reader{Rest: data}
+	version := in.Number(responseVersion)
+	r := response{dropped: in.Number(1) == 1, status: in.Number(999), header: http.Header{}}
+	for n := in.Count(); n > 0 && in.Err == nil; n-- {
+		name, values := string(in.Field()), []string(nil)
+		for n := in.Count(); n > 0 && in.Err == nil; n-- {
+			values = append(values, string(in.Field()))
+		}
+		r.header[name] = values
+	}
+	if r.body = in.Rest; in.Err != nil || version != responseVersion || r.status < 100 {
+		return response{}, errUnreadable
+	}
+	return r, nil
+}
+
+// replay sends a stored response. After an error, nothing has been sent.
+func replay(w http.ResponseWriter, request *http.Request, data []byte) error {
+	r, err := decodeResponse(data)
+	if err != nil {
+		return err
+	}
+	var unzipped io.Reader
+	if strings.EqualFold(r.header.Get("Content-Encoding"), "gzip") && len(r.body) > 0 && !acceptsGzip(request) {
+		if unzipped, err = gzip.NewReader(bytes.NewReader(r.body)); err != nil {
+			return errUnreadable
+		}
+		for _, name := range [...]string{"Content-Encoding", "Content-Length", "Etag"} {
+			delete(r.header, name)
+		}
+	}
+	maps.Copy(w.Header(), r.header)
+	if r.dropped {
+		problem.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
+			"The request was already processed, with status %d, and was not run again. Its response was too large to store.", r.status)}.Write(w)
+		return nil
+	}
+	w.Header()["Idempotent-Replayed"] = []string{"true"}
+	w.WriteHeader(r.status)
+	if unzipped != nil {
+		_, _ = io.Copy(w, unzipped)
+	} else if len(r.body) > 0 {
+		_, _ = w.Write(r.body)
+	}
+	return nil
+}
