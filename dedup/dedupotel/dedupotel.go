@@ -1,0 +1,119 @@
+// Package dedupotel puts each message's outcome on an OpenTelemetry span, in the
+// trace that its publisher started.
+//
+// Wrap the publisher in [Tracing.Publisher], put [Tracing.Middleware] outside the
+// Guard's, and give the Guard [Observe].
+package dedupotel
+
+import (
+	"context"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+)
+
+// Config adjusts a [Tracing]. The zero value is ready to use.
+type Config struct {
+	// Provider makes the spans. Default the global one.
+	Provider trace.TracerProvider
+	// Propagator carries the trace in metadata. Default W3C Trace Context.
+	Propagator propagation.TextMapPropagator
+}
+
+// Tracing starts spans for messages.
+type Tracing struct {
+	tracer     trace.Tracer
+	propagator propagation.TextMapPropagator
+}
+
+// New returns a Tracing.
+func New(config Config) *Tracing {
+	if config.Provider == nil {
+		config.Provider = otel.GetTracerProvider()
+	}
+	if config.Propagator == nil {
+		config.Propagator = propagation.TraceContext{}
+	}
+	return &Tracing{config.Provider.Tracer("github.com/watermilldedup/watermill-dedup"), config.Propagator}
+}
+
+// Observe is a [dedup.Observer]. It adds each outcome to the current span as an
+// event, and sets the attribute dedup.outcome to the latest. It works on any
+// span, such as an HTTP server's. Keys are left out.
+func Observe(ctx context.Context, e dedup.Event) {
+	span := trace.SpanFromContext(ctx)
+	if !span.IsRecording() || e.Namespace == "" {
+		return
+	}
+	span.AddEvent("dedup." + string(e.Outcome))
+	span.SetAttributes(attribute.String("dedup.outcome", string(e.Outcome)),
+		attribute.String("dedup.namespace", e.Namespace), attribute.String("dedup.scope", e.Scope))
+}
+
+// Middleware is Watermill middleware that handles each delivery in a span.
+func (t *Tracing) Middleware(h message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) (outputs []*message.Message, err error) {
+		ctx := t.propagator.Extract(msg.Context(), propagation.MapCarrier(msg.Metadata))
+		ctx, span := t.start(ctx, "process", message.SubscribeTopicFromCtx(ctx), trace.SpanKindConsumer)
+		defer span.End()
+		defer msg.SetContext(msg.Context())
+		msg.SetContext(ctx)
+
+		outputs, err = h(msg)
+		for _, output := range outputs {
+			if output != nil && !trace.SpanContextFromContext(output.Context()).IsValid() {
+				output.SetContext(trace.ContextWithSpan(output.Context(), span))
+			}
+		}
+		annotate(span, msg, err)
+		return outputs, err
+	}
+}
+
+// Publisher wraps p so that each message gets a span, and carries its trace.
+func (t *Tracing) Publisher(p message.Publisher) message.Publisher { return &publisher{p, t} }
+
+type publisher struct {
+	message.Publisher
+	tracing *Tracing
+}
+
+func (p *publisher) Publish(topic string, messages ...*message.Message) (err error) {
+	for _, msg := range messages {
+		if msg == nil {
+			continue
+		}
+		if msg.Metadata == nil {
+			msg.Metadata = message.Metadata{}
+		}
+		ctx, carrier := msg.Context(), propagation.MapCarrier(msg.Metadata)
+		if !trace.SpanContextFromContext(ctx).IsValid() { // an outbox relays a trace in the metadata alone
+			ctx = p.tracing.propagator.Extract(ctx, carrier)
+		}
+		ctx, span := p.tracing.start(ctx, "send", topic, trace.SpanKindProducer)
+		p.tracing.propagator.Inject(ctx, carrier)
+		defer func() {
+			annotate(span, msg, err)
+			span.End()
+		}()
+	}
+	return p.Publisher.Publish(topic, messages...)
+}
+
+func (t *Tracing) start(ctx context.Context, operation, topic string, kind trace.SpanKind) (context.Context, trace.Span) {
+	return t.tracer.Start(ctx, operation+" "+topic, trace.WithSpanKind(kind), trace.WithAttributes( //nolint:spancheck // the caller ends it
+		attribute.String("messaging.operation.type", operation), attribute.String("messaging.destination.name", topic)))
+}
+
+func annotate(span trace.Span, msg *message.Message, err error) {
+	span.SetAttributes(attribute.String("messaging.message.id", msg.UUID[:min(len(msg.UUID), dedup.MaxKey)]))
+	if err != nil {
+		span.SetStatus(codes.Error, err.Error())
+	}
+}

@@ -1,0 +1,55 @@
+package dedupotel_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/attribute"
+	sdk "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/dedupotel"
+	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+)
+
+func TestOutcomeIsOnASpanInThePublishersTrace(t *testing.T) {
+	spans := tracetest.NewSpanRecorder()
+	provider := sdk.NewTracerProvider(sdk.WithSpanProcessor(spans))
+	tracing := dedupotel.New(dedupotel.Config{Provider: provider})
+	guard := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{Observer: dedupotel.Observe})
+	bus, router := gochannel.NewGoChannel(gochannel.Config{}, watermill.NopLogger{}), testenv.NewRouter(t)
+	router.AddMiddleware(tracing.Middleware, guard.Middleware)
+	var tries testenv.Ledger
+	router.AddHandler("charge", "orders", bus, "paid", tracing.Publisher(bus), func(msg *message.Message) ([]*message.Message, error) {
+		if tries.Add(msg.UUID) == 1 {
+			return nil, errors.ErrUnsupported
+		}
+		return []*message.Message{message.NewMessage("out", nil)}, nil
+	})
+	testenv.Start(t, router)
+
+	ctx, root := provider.Tracer("test").Start(t.Context(), "checkout")
+	for range 2 {
+		require.NoError(t, tracing.Publisher(bus).Publish("orders", message.NewMessageWithContext(ctx, "a", nil)))
+	}
+	testenv.AwaitCount(t, "spans", 6, func() int { return len(spans.Ended()) })
+	var got []string
+	for _, span := range spans.Ended() {
+		assert.Equal(t, root.SpanContext().TraceID(), span.SpanContext().TraceID())
+		attributes := attribute.NewSet(span.Attributes()...)
+		outcome, _ := attributes.Value("dedup.outcome")
+		got = append(got, fmt.Sprint(span.Name(), ":", outcome.AsString(), ":", span.Status().Code))
+	}
+	assert.ElementsMatch(t, []string{
+		"send orders::Unset", "send orders::Unset", "send paid::Unset",
+		"process orders:failed:Error", "process orders:handled:Unset", "process orders:duplicate:Unset",
+	}, got)
+}
