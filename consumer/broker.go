@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/google/uuid"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
@@ -71,12 +70,12 @@ func refused(err error) bool {
 }
 
 // checkMayCopy finds out now, not at the first failed message, whether the user
-// may publish. It sends an empty message that no queue takes. Only a refusal
-// counts: a broker that blocks publishers needs its consumers to start.
+// may publish. Only a refusal counts: a broker that blocks publishers needs its
+// consumers to start.
 func (b *broker) checkMayCopy() error {
 	probe := rabbit.NewSender(b.dialer, probeTimeout)
 	defer probe.Close(0)
-	if _, err := probe.Send(&rabbit.Outgoing{Key: "dedup-probe-" + uuid.NewString(), Optional: true}); errors.Is(err, rabbit.ErrRefused) {
+	if err := probe.Probe(); errors.Is(err, rabbit.ErrRefused) {
 		return fmt.Errorf("consumer: retrying and parking need write permission on amq.default: %w", err)
 	}
 	return nil

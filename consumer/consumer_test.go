@@ -223,7 +223,7 @@ func TestMissingQueueGetsSafeDeadLettering(t *testing.T) {
 		"x-queue-type": "quorum", "x-dead-letter-exchange": "", "x-dead-letter-routing-key": r.queue + ".dead",
 		"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish",
 	})
-	assert.Zero(t, broker().Depth(t, r.queue+".retry", r.queue+".retry.1s", r.queue+".retry.2m0s", r.queue+".suspect", r.queue+".dead"))
+	assert.Zero(t, broker().Depth(t, r.queue+".dedup.due", r.queue+".dedup.wait.1s", r.queue+".dedup.wait.2m0s", r.queue+".dedup.suspect", r.queue+".dead"))
 }
 
 func TestSlowHandlerHoldsUpNoOtherAndIsNotAckedWithThem(t *testing.T) {
@@ -290,6 +290,19 @@ func TestOrderedModeRetriesInPlace(t *testing.T) {
 	assert.Equal(t, []string{"0", "1", "1", "2", "2", "2", "3"}, seen)
 }
 
+func TestOrderedModeTakesWhatRetriesWereLeft(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	stop := r.start(consumer.Config{}, func(*message.Message) error { return errBoom })
+	r.send(testenv.Orders(1, 1)...)
+	r.Events.Await(t, 1, dedup.Retried)
+	require.NoError(t, stop())
+	r.finish(r.start(consumer.Config{Ordered: true}, r.effect), 1, 1)
+
+	c := r.consumer(consumer.Config{Ordered: true, RetryDelays: []time.Duration{time.Hour}})
+	c.Handle(r.queue, r.effect)
+	require.ErrorContains(t, c.Run(t.Context()), "consumer timeout")
+}
+
 func TestUsersMiddlewareAndKey(t *testing.T) {
 	r := newRig(t, dedup.Config{})
 	counting := func(name string) []message.HandlerMiddleware {
@@ -331,6 +344,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"URL is required":    {Guard: guard},
 		"URL 1 is not":       {Guard: guard, URL: "amqp://user:hunter2%@localhost"},
 		"URL 2 is not":       {Guard: guard, URL: url, URLs: []string{"amqp://localhost:1/hunter2@localhost"}},
+		"percent-encode":     {Guard: guard, URL: "amqp://user:a@hunter2/b@localhost"},
 		"amqps://":           {Guard: guard, URL: url, TLS: tlsClient},
 		"Concurrency is -1":  {Guard: guard, URL: url, Concurrency: -1},
 		"Prefetch is 100000": {Guard: guard, URL: url, Prefetch: 100000},
@@ -341,7 +355,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		assert.NotContains(t, err.Error(), "hunter2")
 	}
 	for want, queues := range map[string][]string{
-		"no handler": nil, "name is empty": {""}, "two handlers": {"q", "q"}, "may have 244 bytes": {strings.Repeat("q", 245)},
+		"no handler": nil, "name is empty": {""}, "two handlers": {"q", "q"}, "may have 239 bytes": {strings.Repeat("q", 240)},
 	} {
 		c := r.consumer(consumer.Config{})
 		for _, queue := range queues {

@@ -73,6 +73,9 @@ func (s *subscription) try(j *job) *handoff.Failure {
 	}
 
 	t := &trial{Context: s.handlers, note: handoff.Note{Stop: s.stop, OwnerWait: ownerWait, StoreWait: storeWait}}
+	if j.lane == suspectLane {
+		t.note.StoreWait = ownerWait // while it is in hand, a lost connection counts against it
+	}
 	var acked, nacked <-chan struct{}
 	if s.untilReturn {
 		t.returned = j.returned

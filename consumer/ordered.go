@@ -14,6 +14,9 @@ import (
 // is well below a quorum queue's default delivery limit of 20.
 const maxReturnsInOrder = 10
 
+// maxHeldInOrder is the most that an ordered message may wait for its retries.
+const maxHeldInOrder = 20 * time.Minute
+
 // handleInOrder keeps a job until it is handled or parked, or goes back to the
 // head of its queue.
 func (s *subscription) handleInOrder(j *job) {

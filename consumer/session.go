@@ -21,6 +21,7 @@ type session struct {
 	ch     *amqp.Channel
 	closed chan *amqp.Error
 	lanes  []lane
+	began  time.Time // when it subscribed
 	acks   acks
 	ctx    context.Context // ends with the session
 	end    context.CancelCauseFunc
@@ -38,7 +39,7 @@ type laneKind uint8
 
 const (
 	mainLane laneKind = iota
-	retryLane
+	dueLane
 	suspectLane
 )
 
@@ -55,8 +56,11 @@ func openSession(ctx context.Context, dialer *rabbit.Dialer, t topology) (*sessi
 	defer context.AfterFunc(ctx, conn.Abort)()
 
 	s := &session{conn: conn, lanes: []lane{{kind: mainLane, queue: t.name(), prefetch: t.prefetch}}}
-	if !t.ordered {
-		s.lanes = append(s.lanes, lane{kind: retryLane, queue: t.Retry(), prefetch: t.prefetch}, lane{kind: suspectLane, queue: t.Suspect(), prefetch: 1})
+	for _, l := range []lane{{kind: dueLane, queue: t.Due(), prefetch: t.prefetch}, {kind: suspectLane, queue: t.Suspect(), prefetch: 1}} {
+		// An ordered consumer adds nothing to these, but takes what an earlier one left.
+		if !t.ordered || conn.WithChannel(ctx, findQueue(l.queue)) == nil {
+			s.lanes = append(s.lanes, l)
+		}
 	}
 	if err = t.declare(ctx, conn); err == nil {
 		s.ch, err = conn.Channel()
@@ -89,6 +93,7 @@ func (s *session) consume(ctx context.Context) error {
 			return fmt.Errorf("consume from %q: %w", l.queue, err)
 		}
 	}
+	s.began = time.Now()
 	return nil
 }
 
@@ -108,5 +113,14 @@ func (s *session) laneClosed() {
 func (s *session) close() {
 	s.end(nil)
 	s.acks.flush()
-	s.conn.Shut(s.ch)
+	s.conn.Shut(func() {
+		// A busy quorum queue's acks wait in the channel. Cancelling passes them
+		// on, where closing alone would drop them.
+		for _, l := range s.lanes {
+			if l.deliveries != nil {
+				_ = s.ch.Cancel(l.queue, false)
+			}
+		}
+		_ = s.ch.Close()
+	})
 }

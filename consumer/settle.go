@@ -15,44 +15,6 @@ import (
 // been handled, or when the broker has confirmed a copy. It is never nacked,
 // which would spend a quorum queue's delivery limit.
 
-// A crash returns every prefetched message, so returns alone blame nobody: they
-// only make a message a suspect. Suspects are delivered one at a time, and a
-// return from there is counted as a crash.
-const (
-	suspectAfter = 3
-	maxCrashes   = 4
-)
-
-var errCrashes = errors.New("the message was in hand each time its consumer crashed or lost its connection")
-
-// divert moves a delivery that should not run as it is, and reports whether it did.
-//
-// A redelivery is always copied first. That writes the return into its history,
-// which a classic queue would not count, and leaves the copy with a whole
-// delivery limit, at the end of which a quorum queue would drop it.
-func (s *subscription) divert(j *job) bool {
-	if s.ordered {
-		return false
-	}
-	h := &j.history
-	if j.delivery.Redelivered {
-		if h.Returns++; j.lane == suspectLane {
-			h.Crashes++
-		}
-	}
-	switch {
-	case h.Crashes >= maxCrashes:
-		s.busy.Go(func() { s.park(j, errCrashes) })
-	case h.Returns >= suspectAfter && (j.lane != suspectLane || j.delivery.Redelivered):
-		s.busy.Go(func() { s.move(j, s.Suspect()) })
-	case j.delivery.Redelivered:
-		s.busy.Go(func() { s.move(j, s.Retry()) })
-	default:
-		return false
-	}
-	return true
-}
-
 // handle tries a job once. Copies are made in the background, within the
 // prefetch, so that a broker which blocks publishers does not block the workers.
 func (s *subscription) handle(j *job) {
@@ -107,13 +69,17 @@ func (s *subscription) park(j *job, reason error) {
 // move copies a delivery to queue and then acks it. It keeps trying for as long
 // as the delivery is ours, and reports whether it succeeded.
 func (s *subscription) move(j *job, queue string) bool {
-	out := rabbit.Copy(&j.delivery, j.history, queue)
-	var unfit error
-	if unfit = out.Validate(0); unfit != nil { // no room for a history, so it cannot be retried
+	out, unfit := j.copyTo(queue)
+	if unfit != nil { // no room for a history, so it cannot be retried
 		out = rabbit.BareCopy(&j.delivery, s.Dead())
 	}
 	for pauses := rabbit.NewBackOff(); j.session.ctx.Err() == nil; {
-		err := s.send(out)
+		var err error
+		select {
+		case err = <-s.send(out):
+		case <-s.abandoned:
+			return false
+		}
 		if err == nil {
 			j.ack()
 			if unfit != nil {
@@ -134,19 +100,20 @@ func (s *subscription) move(j *job, queue string) bool {
 	return false
 }
 
-// send is Sender.Send, but returns when shutdown stops waiting.
-func (s *subscription) send(out *rabbit.Outgoing) error {
+// send starts to send out. Closing the Sender ends it.
+func (s *subscription) send(out *rabbit.Outgoing) <-chan error {
 	result := make(chan error, 1)
 	go func() {
 		_, err := s.sender.Send(out)
 		result <- err
 	}()
-	select {
-	case err := <-result:
-		return err
-	case <-s.abandoned:
-		return ErrDrainTimeout
-	}
+	return result
+}
+
+// copyTo returns the job's message, with its history, addressed to queue.
+func (j *job) copyTo(queue string) (*rabbit.Outgoing, error) {
+	out := rabbit.Copy(&j.delivery, j.history, queue)
+	return out, out.Validate(0)
 }
 
 func (s *subscription) report(j *job, outcome dedup.Outcome, delay time.Duration, err error) {

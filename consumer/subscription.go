@@ -38,12 +38,13 @@ type subscription struct {
 	// so that a handler which acks early keeps its slot and its retries.
 	untilReturn bool
 
-	first     *session
-	work      chan *job
-	stop      <-chan struct{} // closed when shutdown begins
-	handlers  context.Context // cancelled after DrainTimeout
-	abandoned chan struct{}   // closed a little later
-	busy      sync.WaitGroup  // lanes, workers and copies
+	diversions diversions
+	first      *session
+	work       chan *job
+	stop       <-chan struct{} // closed when shutdown begins
+	handlers   context.Context // cancelled after DrainTimeout
+	abandoned  chan struct{}   // closed a little later
+	busy       sync.WaitGroup  // lanes, workers and copies
 }
 
 // connect opens the first session, waiting for a broker that is unreachable but
@@ -149,6 +150,7 @@ func (s *subscription) drain(cancelHandlers context.CancelCauseFunc) error {
 // forward passes a lane's deliveries to the workers until the session or the
 // subscription ends.
 func (s *subscription) forward(session *session, l lane) {
+	settled := s.ordered
 	for {
 		select {
 		case delivery, open := <-l.deliveries:
@@ -156,16 +158,12 @@ func (s *subscription) forward(session *session, l lane) {
 				session.laneClosed()
 				return
 			}
-			j := s.newJob(session, l.kind, delivery)
-			if s.divert(j) {
-				continue
-			}
-			select {
-			case s.work <- j:
-			case <-session.ctx.Done():
-				return
-			case <-s.stop:
-				s.giveBack(j)
+			if j := s.newJob(session, l.kind, delivery); !s.divert(j) {
+				if !settled {
+					settled = true
+					time.Sleep(settleIn - time.Since(session.began))
+				}
+				s.dispatch(j)
 			}
 		case <-session.ctx.Done():
 			return
@@ -175,6 +173,17 @@ func (s *subscription) forward(session *session, l lane) {
 			s.stopLane(session, l)
 			return
 		}
+	}
+}
+
+// dispatch waits for a worker to take j.
+func (s *subscription) dispatch(j *job) {
+	s.awaitDiversions()
+	select {
+	case s.work <- j:
+	case <-j.session.ctx.Done():
+	case <-s.stop:
+		s.giveBack(j)
 	}
 }
 

@@ -21,11 +21,11 @@ const deferDelay = time.Second
 
 // topology is a queue, its settings, and the queues that serve it:
 //
-//	<queue>               what producers send
-//	<queue>.retry.<delay> holds copies for that long, then moves them on to
-//	<queue>.retry         copies that are due; consumed beside <queue>
-//	<queue>.suspect       copies that keep coming back unacked; consumed one by one
-//	<queue>.dead          parked messages
+//	<queue>                    what producers send
+//	<queue>.dedup.wait.<delay> holds copies for that long, then moves them on to
+//	<queue>.dedup.due          copies that are due; consumed beside <queue>
+//	<queue>.dedup.suspect      copies that keep coming back unacked; consumed one by one
+//	<queue>.dead               parked messages
 //
 // Due copies have a queue of their own so that they neither wait behind a
 // backlog nor reach other consumers of <queue>.
@@ -50,7 +50,7 @@ func newTopology(config Config, q Queue) (topology, error) {
 	}
 	t.delays = slices.Compact(slices.Sorted(slices.Values(append([]time.Duration{deferDelay}, config.RetryDelays...))))
 	t.prefetch = cmp.Or(config.Prefetch, min(4*t.concurrency, maxPrefetch))
-	if err := t.validate(); err != nil {
+	if err := t.validate(config.RetryDelays); err != nil {
 		return t, fmt.Errorf("consumer: queue %.80q: %w", q.Name, err)
 	}
 	if t.ordered {
@@ -61,7 +61,14 @@ func newTopology(config Config, q Queue) (topology, error) {
 
 func (t topology) name() string { return string(t.Queues) }
 
-func (t topology) validate() error {
+func (t topology) validate(retryDelays []time.Duration) error {
+	var held time.Duration
+	for _, delay := range retryDelays {
+		held += delay
+	}
+	if t.ordered && held > maxHeldInOrder {
+		return fmt.Errorf("an ordered queue retries in place, so RetryDelays may add up to %v, within the broker's consumer timeout", maxHeldInOrder)
+	}
 	if t.name() == "" {
 		return errors.New("its name is empty")
 	}
@@ -102,9 +109,9 @@ func (t topology) declare(ctx context.Context, conn *rabbit.Conn) error {
 	if t.ordered {
 		main.args["x-single-active-consumer"] = true
 	} else {
-		queues = append(queues, queue{t.Retry(), quorum(t.Dead())}, queue{t.Suspect(), quorum(t.Dead())})
+		queues = append(queues, queue{t.Due(), quorum(t.Dead())}, queue{t.Suspect(), quorum(t.Dead())})
 		for _, delay := range t.delays {
-			args := quorum(t.Retry())
+			args := quorum(t.Due())
 			args["x-message-ttl"] = int32(delay.Milliseconds())
 			queues = append(queues, queue{t.Delay(delay), args})
 		}
@@ -114,10 +121,7 @@ func (t topology) declare(ctx context.Context, conn *rabbit.Conn) error {
 	}
 
 	for _, q := range queues {
-		if err := ensure(ctx, conn, func(ch *amqp.Channel) error {
-			_, err := ch.QueueDeclarePassive(q.name, true, false, false, false, nil)
-			return err
-		}, func(ch *amqp.Channel) error {
+		if err := ensure(ctx, conn, findQueue(q.name), func(ch *amqp.Channel) error {
 			_, err := ch.QueueDeclare(q.name, true, false, false, false, q.args)
 			return err
 		}); err != nil {
@@ -150,6 +154,13 @@ func (t topology) bind(ctx context.Context, conn *rabbit.Conn) error {
 		}
 	}
 	return nil
+}
+
+func findQueue(name string) func(*amqp.Channel) error {
+	return func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
+		return err
+	}
 }
 
 // ensure creates only what it cannot find, as declaring something that exists

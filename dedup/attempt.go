@@ -22,6 +22,9 @@ import (
 //	run       run the work under a renewed lease; release the key if it fails
 //	complete  record that it is done
 //	end       let go
+//
+// lease.go renews; middleware.go turns the results into acks and nacks, and
+// outputs.go adds a step for messages that a handler returns.
 type attempt struct {
 	guard     *Guard
 	ctx       context.Context // the caller's

@@ -21,7 +21,8 @@ type Call struct {
 	// Fingerprint, if not nil, is the content that Key stands for. Reusing the
 	// key with other content gives [ErrConflict]. Only its hash is stored.
 	Fingerprint []byte
-	// Lease, Retention and Wait override the Guard's.
+	// Lease, Retention and Wait override the Guard's. Wait is for another owner
+	// only: a store that fails is an error at once.
 	Lease, Retention, Wait time.Duration
 }
 

@@ -19,11 +19,12 @@ type Guard struct {
 	cache   *cache
 	unacked unackedOutputs
 
-	mu      sync.Mutex
-	active  int
-	closed  bool
-	closing chan struct{} // closed by Close
-	idle    chan struct{} // closed once closed is set and active is zero
+	mu       sync.Mutex
+	active   int
+	closed   bool
+	closedAt time.Time     // set once, before closed
+	closing  chan struct{} // closed by Close
+	idle     chan struct{} // closed once closed is set and active is zero
 }
 
 // New returns a Guard that keeps its records in store.
@@ -56,7 +57,7 @@ func New(store Store, config Config) (*Guard, error) {
 func (g *Guard) Close() error {
 	g.mu.Lock()
 	if !g.closed {
-		g.closed = true
+		g.closedAt, g.closed = time.Now(), true
 		close(g.closing)
 		if g.active == 0 {
 			close(g.idle)

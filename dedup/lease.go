@@ -73,7 +73,7 @@ func (a *attempt) renew() {
 		case reply.Err == nil:
 			lost = ErrLeaseLost
 		case !time.Now().Before(giveUp):
-			lost = fmt.Errorf("%w: %w", ErrLeaseLost, reply.Err)
+			lost = fmt.Errorf("%w: %s", ErrLeaseLost, reply.Err.Error()) // not ErrUnavailable, which means that nothing ran
 		}
 	}
 

@@ -12,13 +12,6 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
-// A refused message is held for a while first, so that a broker that redelivers
-// at once does not spin or run through its delivery limit.
-const (
-	minRefusal = time.Second
-	maxRefusal = 20 * time.Second
-)
-
 // MiddlewareConfig adjusts [Guard.MiddlewareWith]. The zero value gives
 // [Guard.Middleware].
 type MiddlewareConfig struct {
@@ -111,8 +104,7 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	defer d.end()
 	a.work.message = msg
 	a.wait.forStore = a.wait.forOwner
-	note := handoff.From(ctx)
-	if note != nil {
+	if note := handoff.From(ctx); note != nil {
 		a.wait.stop = note.Stop
 		a.wait.forOwner, a.wait.forStore = note.OwnerWait, note.StoreWait
 	}
@@ -133,8 +125,7 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	case errors.Is(err, errPoisoned):
 		return outputs, nil
 	case err != nil:
-		note.Fail(err, a.lostToStore() || errors.Is(err, ErrUnavailable))
-		return nil, err
+		return nil, handBack(msg, err, !IsPermanent(err) && (a.lostToStore() || errors.As(err, new(handoff.Blameless))))
 	case len(outputs) > 0:
 		d.completeWith(outputs)
 	default:
@@ -168,33 +159,4 @@ func (m *guarded) callHandler(work context.Context, msg *message.Message) ([]*me
 		return outputs, errPoisoned
 	}
 	return outputs, nil
-}
-
-// refuse returns err for a message that was not run.
-func (m *guarded) refuse(msg *message.Message, arrived time.Time, err error) error {
-	permanent := IsPermanent(err)
-	if note := handoff.From(msg.Context()); note != nil {
-		note.Fail(err, !permanent) // that subscriber has the broker delay it
-	} else {
-		m.pace(msg.Context(), arrived, err)
-	}
-	if !permanent {
-		msg.Nack() // now, or an outer PoisonQueue would turn the error into an ack
-	}
-	return err
-}
-
-func (m *guarded) pace(ctx context.Context, arrived time.Time, err error) {
-	hold, closing := minRefusal, m.guard.closing
-	switch {
-	case errors.Is(err, ErrClosed):
-		closing = nil
-	case errors.Is(err, ErrUnavailable) && errors.Is(ctx.Err(), context.DeadlineExceeded):
-		// An outer Timeout cut the wait short, and will on every redelivery.
-		hold = min(max(m.guard.batcher.outage(), minRefusal), maxRefusal)
-	}
-	select {
-	case <-time.After(hold - time.Since(arrived)):
-	case <-closing:
-	}
 }

@@ -97,14 +97,46 @@ func TestOutageHoldsTheMessageWithoutSpinning(t *testing.T) {
 	})
 }
 
-func TestOuterTimeoutDoesNotRunThroughADeliveryLimit(t *testing.T) {
-	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
-		r.store.fail()
-		h, start := middleware.Timeout(100*time.Millisecond)(r.Middleware(r.effect)), time.Now()
-		for range 20 {
-			require.ErrorIs(t, errOf(h(newMessage("a"))), dedup.ErrUnavailable)
+func TestRefusalsDoNotRunThroughADeliveryLimit(t *testing.T) {
+	for name, hasty := range map[string]func(*rig) message.HandlerFunc{
+		"outer Timeout": func(r *rig) message.HandlerFunc {
+			return middleware.Timeout(100 * time.Millisecond)(r.Middleware(r.effect))
+		},
+		"NoWait": func(r *rig) message.HandlerFunc {
+			return r.MiddlewareWith(dedup.MiddlewareConfig{Wait: dedup.NoWait})(r.effect)
+		},
+	} {
+		for obstacle, atLeast := range map[error]time.Duration{dedup.ErrBusy: time.Minute, dedup.ErrUnavailable: 5 * time.Minute, dedup.ErrClosed: 5 * time.Minute} {
+			simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+				switch obstacle { //nolint:errorlint // the map's own keys
+				case dedup.ErrBusy:
+					defer r.hold(t, "a")(nil)
+				case dedup.ErrUnavailable:
+					r.store.fail()
+				default:
+					require.NoError(t, r.Close())
+				}
+				start := time.Now()
+				for range 20 {
+					require.ErrorIs(t, errOf(hasty(r)(newMessage("a"))), obstacle)
+				}
+				assert.Greater(t, time.Since(start), atLeast, "%s: %v", name, obstacle)
+			})
 		}
-		assert.Greater(t, time.Since(start), 5*time.Minute)
+	}
+}
+
+func TestOuterPoisonQueueCannotAckWhatAnOutageStopped(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		msg := newMessage("a")
+		err := errOf(r.Middleware(func(msg *message.Message) ([]*message.Message, error) {
+			r.store.fail()
+			<-msg.Context().Done()
+			return nil, msg.Context().Err()
+		})(msg))
+		require.ErrorIs(t, err, dedup.ErrLeaseLost)
+		require.NotErrorIs(t, err, dedup.ErrUnavailable, "which promises that nothing ran")
+		assert.False(t, msg.Ack())
 	})
 }
 

@@ -42,7 +42,10 @@ func (in *Inbox) handler(run func(context.Context, *unit) error) message.NoPubli
 		defer msg.SetContext(msg.Context())
 		ctx := u.context(msg.Context())
 		msg.SetContext(ctx)
-		return in.report(ctx, u, sqldb.RetryIf(ctx, outageHold, unstarted, func() error { return run(ctx, u) }))
+		if err = sqldb.RetryIf(ctx, outageHold, unstarted, func() error { return run(ctx, u) }); unstarted(err) {
+			err = handoff.Blameless{Err: err}
+		}
+		return in.report(ctx, u, err)
 	}
 }
 

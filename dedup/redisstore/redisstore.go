@@ -68,8 +68,8 @@ func (s *Store) Validate() error { return s.invalid }
 
 // Apply implements [dedup.Store].
 func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
-	if s.invalid != nil {
-		return nil, s.invalid
+	if err := cmp.Or(s.invalid, s.checkRing()); err != nil {
+		return nil, err
 	}
 	replies := make([]dedup.Reply, len(ops))
 	steps := make([]step, len(ops))
@@ -85,7 +85,16 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 	if len(ops) > 0 && replies[0].Err == nil && !s.checked.Load() && !s.checked.Swap(true) {
 		s.warnOfEviction(ctx)
 	}
-	return replies, nil
+	return replies, s.checkRing()
+}
+
+// checkRing fails while a Ring is short of a shard. It gives that shard's keys to
+// the others, where done work would look new.
+func (s *Store) checkRing() error {
+	if ring, ok := s.client.(*redis.Ring); ok && ring.Len() < len(ring.Options().Addrs) {
+		return errors.New("redisstore: a shard of the Ring is down")
+	}
+	return nil
 }
 
 // applyByServer sends each server its own pipeline, as WAIT covers only the

@@ -223,3 +223,19 @@ func TestBadSettingsAndWrongPassword(t *testing.T) {
 	require.ErrorContains(t, err, "WRONGPASS")
 	assert.NotContains(t, err.Error()+guard.Log.String(), "hunter2")
 }
+
+func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {
+	proxy := testenv.StartProxy(t, testenv.StartRedis(t).Addr)
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": proxy.Addr, "b": testenv.StartRedis(t).Addr}, HeartbeatFrequency: 20 * time.Millisecond})
+	defer ring.Close()
+	guard := testenv.NewGuard(t, redisstore.New(ring, redisstore.Config{}), dedup.Config{})
+	for i := range 20 {
+		require.NoError(t, do(t, guard, fmt.Sprint(i)))
+	}
+	proxy.Down.Store(true)
+	proxy.Cut()
+	testenv.AwaitCount(t, "the Ring to notice", 1, func() int { return 2 - ring.Len() })
+	for i := range 20 {
+		require.ErrorIs(t, do(t, guard, fmt.Sprint(i)), dedup.ErrUnavailable)
+	}
+}

@@ -14,6 +14,12 @@ import (
 // ErrNacked stands for a nack that came without an error.
 var ErrNacked = errors.New("the message was nacked")
 
+// Blameless marks an error that kept a handler from starting its work.
+type Blameless struct{ Err error }
+
+func (b Blameless) Error() string { return b.Err.Error() }
+func (b Blameless) Unwrap() error { return b.Err }
+
 // ContextKey is the context key under which a *Note is found.
 type ContextKey struct{}
 

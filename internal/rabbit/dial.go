@@ -56,7 +56,7 @@ func NewDialer(url string, more []string, tlsConfig *tls.Config) (*Dialer, error
 func StrayAt(url string) bool {
 	_, rest, _ := strings.Cut(url, "://")
 	end := strings.IndexAny(rest, "/?#")
-	return end >= 0 && !strings.Contains(rest[:end], "@") && strings.Contains(rest[end:], "@")
+	return end >= 0 && strings.Contains(rest[end:], "@")
 }
 
 // Dial tries each address once, starting with the last that worked.
@@ -128,12 +128,13 @@ func (c *Conn) watchBlocked(changes <-chan amqp.Blocking) {
 // Abort closes the socket.
 func (c *Conn) Abort() { _ = c.socket.Close() }
 
-// Shut closes channels and then the connection, politely if the broker answers soon.
-func (c *Conn) Shut(channels ...*amqp.Channel) {
+// Shut takes any last steps and closes the connection, politely if the broker
+// answers soon.
+func (c *Conn) Shut(steps ...func()) {
 	defer c.Abort()
 	defer time.AfterFunc(closeTimeout, c.Abort).Stop()
-	for _, ch := range channels {
-		_ = ch.Close()
+	for _, step := range steps {
+		step()
 	}
 	_ = c.Close()
 }

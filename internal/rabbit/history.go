@@ -43,14 +43,18 @@ type Queues string
 // Dead holds parked messages.
 func (q Queues) Dead() string { return string(q) + ".dead" }
 
-// Retry holds messages that are due for another try.
-func (q Queues) Retry() string { return string(q) + ".retry" }
+// own starts the names of the other queues. It is one that users will not have
+// given a queue of theirs, which would be consumed.
+func (q Queues) own() string { return string(q) + ".dedup." }
 
-// Delay holds messages for d, and then passes them to Retry.
-func (q Queues) Delay(d time.Duration) string { return q.Retry() + "." + d.String() }
+// Due holds messages that are due for another try.
+func (q Queues) Due() string { return q.own() + "due" }
+
+// Delay holds messages for d, and then passes them to Due.
+func (q Queues) Delay(d time.Duration) string { return q.own() + "wait." + d.String() }
 
 // Suspect holds messages that may be crashing their consumers.
-func (q Queues) Suspect() string { return string(q) + ".suspect" }
+func (q Queues) Suspect() string { return q.own() + "suspect" }
 
 // History is what has happened to a message. The broker's own counts do not
 // survive a copy, so it is kept in headers.
@@ -62,51 +66,63 @@ type History struct {
 	ParkedAt time.Time
 }
 
-// Copy returns d, with its history, addressed to queue. Whatever would act
-// again on being published moves to a header: an expiration would drop the
-// copy, CC would route it, and user_id would have it refused.
+// Copy returns d, with its history and its original route, addressed to queue.
 func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
-	out := BareCopy(d, queue)
-	maps.DeleteFunc(out.Headers, func(name string, _ any) bool { return strings.HasPrefix(name, headerPrefix) })
+	out := copyOf(d, queue, func(name string) bool { return strings.HasPrefix(name, headerPrefix) })
 	out.Headers[headerAttempts] = strconv.Itoa(h.Attempts)
-	set := func(name, value string) {
-		if value != "" && value != "0" {
-			out.Headers[name] = value
-		}
+	out.note(headerReason, strings.ToValidUTF8(h.Reason[:min(len(h.Reason), maxReason)], "?"))
+	out.note(headerExchange, d.Exchange)
+	out.note(headerRoutingKey, d.RoutingKey)
+	if h.Returns > 0 {
+		out.note(headerReturns, strconv.Itoa(h.Returns))
 	}
-	set(headerReturns, strconv.Itoa(h.Returns))
-	set(headerCrashes, strconv.Itoa(h.Crashes))
-	set(headerReason, strings.ToValidUTF8(h.Reason[:min(len(h.Reason), maxReason)], "?"))
+	if h.Crashes > 0 {
+		out.note(headerCrashes, strconv.Itoa(h.Crashes))
+	}
 	if !h.ParkedAt.IsZero() {
-		set(headerParkedAt, h.ParkedAt.UTC().Format(time.RFC3339))
-	}
-	for name, value := range map[string]string{
-		headerExchange: d.Exchange, headerRoutingKey: d.RoutingKey, headerExpiration: d.Expiration, headerUserID: d.UserId,
-	} {
-		if value != "" {
-			out.Headers[name] = value
-		}
-	}
-	if cc, ok := d.Headers["CC"]; ok {
-		out.Headers[headerCC] = cc
+		out.note(headerParkedAt, h.ParkedAt.UTC().Format(time.RFC3339))
 	}
 	return out
 }
 
-// BareCopy returns d addressed to queue, with no header added, and without
-// whatever would act again on being published.
+// BareCopy returns d addressed to queue, with whatever history it has.
 func BareCopy(d *amqp.Delivery, queue string) *Outgoing {
-	headers := make(amqp.Table, len(d.Headers)+4)
-	maps.Copy(headers, d.Headers)
-	for _, name := range [...]string{"CC", "BCC", DeliveryCount, "x-acquired-count"} {
-		delete(headers, name)
-	}
-	return &Outgoing{Key: queue, Publishing: amqp.Publishing{
-		Headers: headers, Body: d.Body, DeliveryMode: amqp.Persistent,
+	return copyOf(d, queue, func(string) bool { return false })
+}
+
+// FreshCopy returns a parked message addressed to queue, without its history.
+func FreshCopy(d *amqp.Delivery, queue string) *Outgoing {
+	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt}
+	return copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
+}
+
+// copyOf moves to headers whatever would act again on being published: an
+// expiration would drop the copy, CC would route it, and user_id would have it
+// refused.
+func copyOf(d *amqp.Delivery, queue string, omit func(header string) bool) *Outgoing {
+	out := &Outgoing{Key: queue, Publishing: amqp.Publishing{
+		Headers: make(amqp.Table, len(d.Headers)+4), Body: d.Body, DeliveryMode: amqp.Persistent,
 		ContentType: d.ContentType, ContentEncoding: d.ContentEncoding, Priority: d.Priority,
 		CorrelationId: d.CorrelationId, ReplyTo: d.ReplyTo, MessageId: d.MessageId,
 		Timestamp: d.Timestamp, Type: d.Type, AppId: d.AppId,
 	}}
+	for name, value := range d.Headers {
+		switch {
+		case name == "CC":
+			out.Headers[headerCC] = value
+		case name != "BCC" && name != DeliveryCount && name != "x-acquired-count" && !omit(name):
+			out.Headers[name] = value
+		}
+	}
+	out.note(headerExpiration, d.Expiration)
+	out.note(headerUserID, d.UserId)
+	return out
+}
+
+func (o *Outgoing) note(header, value string) {
+	if value != "" {
+		o.Headers[header] = value
+	}
 }
 
 // Restore reverses [Copy]: it makes d look as it first came from q, and returns
@@ -138,7 +154,7 @@ func (q Queues) Restore(d *amqp.Delivery) History {
 
 // forgetDelays removes what the broker wrote when the message left a delay queue.
 func (q Queues) forgetDelays(headers amqp.Table) {
-	ours := func(queue any) bool { return strings.HasPrefix(Text(queue), q.Retry()) }
+	ours := func(queue any) bool { return strings.HasPrefix(Text(queue), q.own()) }
 	for _, prefix := range [...]string{"x-first-death-", "x-last-death-"} {
 		if ours(headers[prefix+"queue"]) {
 			delete(headers, prefix+"queue")

@@ -14,8 +14,8 @@ import (
 // These names and headers are in users' brokers, and must stay readable.
 func TestGoldenCopy(t *testing.T) {
 	q := rabbit.Queues("orders")
-	assert.Equal(t, []string{"orders.dead", "orders.retry", "orders.retry.2m0s", "orders.suspect"},
-		[]string{q.Dead(), q.Retry(), q.Delay(2 * time.Minute), q.Suspect()})
+	assert.Equal(t, []string{"orders.dead", "orders.dedup.due", "orders.dedup.wait.2m0s", "orders.dedup.suspect"},
+		[]string{q.Dead(), q.Due(), q.Delay(2 * time.Minute), q.Suspect()})
 
 	original := amqp.Delivery{
 		Exchange: "shop", RoutingKey: "order.paid", Expiration: "5000", UserId: "till",

@@ -92,6 +92,7 @@ func (l *line) send(ctx context.Context, messages []*Outgoing) verdict {
 		case f.returned != nil && f.returned[i]:
 			v.returned++
 		default:
+			m.Sent = true
 			v.confirmed++
 		}
 	}

@@ -23,6 +23,8 @@ type Outgoing struct {
 	Exchange, Key string
 	// Optional means that it is no error if no queue takes the message.
 	Optional bool
+	// Sent is set by [Sender.Send] once the message is confirmed and routed.
+	Sent bool
 }
 
 // Validate refuses what the broker would answer by closing the connection.

@@ -2,6 +2,7 @@ package rabbit
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"sync"
@@ -165,6 +166,13 @@ func (s *Sender) line(ctx context.Context) (*line, error) {
 	}
 	s.shared.Store(l)
 	return l, nil
+}
+
+// Probe finds out whether the user may publish to queues, with an empty message
+// that no queue takes.
+func (s *Sender) Probe() error {
+	_, err := s.Send(&Outgoing{Key: "dedup-probe-" + rand.Text(), Optional: true})
+	return err
 }
 
 // WithChannel runs fn on a spare channel, connecting first if need be.

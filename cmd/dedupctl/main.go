@@ -1,0 +1,90 @@
+// Command dedupctl answers an operator's questions: was this message handled,
+// why is that one stuck, and how do I run it again?
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+)
+
+const description = `Inspect and repair the records and dead letters of watermill-dedup.
+
+Exit codes: 0 success; 1 nothing was found, or doctor has findings; 2 wrong usage;
+3 a server failed or the work was interrupted; 4 refused, as the key has a live claim.`
+
+// Exit codes.
+const (
+	exitNo      = 1
+	exitUsage   = 2
+	exitFailed  = 3
+	exitRefused = 4
+)
+
+// exitError is an error with an exit code other than exitFailed.
+type exitError struct {
+	code    int
+	message string // empty if the output has said it all
+}
+
+func (e exitError) Error() string { return e.message }
+
+func exit(code int, format string, args ...any) error {
+	return exitError{code, fmt.Sprintf(format, args...)}
+}
+
+type cli struct {
+	Store  string `env:"DEDUP_STORE" placeholder:"URL" help:"The store: redis://, rediss://, redis+sentinel://, redis+cluster://, postgres://, mysql:// or sqlite:PATH."`
+	AMQP   string `env:"DEDUP_AMQP" name:"amqp" placeholder:"URL" help:"The broker: amqp:// or amqps://."`
+	Prefix string `env:"DEDUP_PREFIX" default:"dedup" help:"The Redis store's key prefix."`
+	JSON   bool   `help:"Print JSON in place of tables."`
+
+	Key struct {
+		Show   keyShow   `cmd:"" help:"Show a key's state, time left and result size."`
+		Forget keyForget `cmd:"" help:"Forget a key, so that its work can run again."`
+	} `cmd:"" help:"Look at or forget one key."`
+	Stats stats `cmd:"" help:"Count keys and memory for each scope."`
+	Dead  struct {
+		List   deadList   `cmd:"" help:"List a queue's parked messages."`
+		Show   deadShow   `cmd:"" help:"Show a parked message in full."`
+		Replay deadReplay `cmd:"" help:"Send parked messages back to their queue."`
+	} `cmd:"" help:"Look at or replay parked messages."`
+	Doctor doctor `cmd:"" help:"Check the store, the broker and queues, and say how to mend them."`
+}
+
+// app is what every command runs with.
+type app struct {
+	*cli
+	ctx      context.Context
+	out, log io.Writer
+}
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends it at once
+	os.Exit((&app{cli: &cli{}, ctx: ctx, out: os.Stdout, log: os.Stderr}).run(os.Args[1:]))
+}
+
+func (a *app) run(args []string) int {
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := kong.Must(a.cli, kong.Name("dedupctl"), kong.Description(description), kong.Writers(a.out, a.log)).Parse(args)
+	if err != nil {
+		err = exit(exitUsage, "%v; see dedupctl --help", err)
+	} else if err = command.Run(a); err == nil {
+		return 0
+	}
+	failure := exitError{exitFailed, err.Error()}
+	errors.As(err, &failure)
+	if failure.message != "" {
+		fmt.Fprintln(a.log, "dedupctl:", escape(redact(failure.message, append(args, a.Store, a.AMQP))))
+	}
+	return failure.code
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"strings"
+
+	"github.com/go-sql-driver/mysql"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/stdlib"
+	_ "modernc.org/sqlite" // the driver
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
+	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
+)
+
+const sqlPage = 5000
+
+var tables = []sqldb.Table{sqldb.Records, sqldb.Inbox}
+
+type sqlBackend struct {
+	*sql.DB
+	dialect sqlstore.Dialect
+	// version and durable are queries; durable gives 1 if a commit survives a crash.
+	version, durable, durableFix string
+}
+
+func openPostgres(address string) (backend, error) {
+	config, err := pgx.ParseConfig(address)
+	if err != nil {
+		return nil, errBadURL
+	}
+	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, serverTimeout)
+	return &sqlBackend{
+		stdlib.OpenDB(*config), sqlstore.Postgres, "SHOW server_version",
+		"SELECT (current_setting('fsync') = 'on' AND current_setting('synchronous_commit') <> 'off')::int", "Turn fsync and synchronous_commit on.",
+	}, nil
+}
+
+func openMySQL(address string) (backend, error) {
+	parsed, err := url.Parse(address)
+	if err != nil {
+		return nil, errBadURL
+	}
+	host := net.JoinHostPort(parsed.Hostname(), cmp.Or(parsed.Port(), "3306"))
+	config, err := mysql.ParseDSN("tcp(" + host + ")" + cmp.Or(parsed.EscapedPath(), "/") + "?" + parsed.RawQuery)
+	if err != nil {
+		return nil, errBadURL
+	}
+	config.User, config.Logger, config.Timeout = parsed.User.Username(), &mysql.NopLogger{}, cmp.Or(config.Timeout, serverTimeout)
+	config.Passwd, _ = parsed.User.Password()
+	connector, err := mysql.NewConnector(config)
+	if err != nil {
+		return nil, errBadURL
+	}
+	return &sqlBackend{
+		sql.OpenDB(connector), sqlstore.MySQL, "SELECT VERSION()",
+		"SELECT @@innodb_flush_log_at_trx_commit = 1", "Set innodb_flush_log_at_trx_commit to 1.",
+	}, nil
+}
+
+func openSQLite(path string) (backend, error) {
+	path, _, _ = strings.Cut(path, "?")
+	if _, err := os.Stat(path); err != nil { // opening would create it
+		return nil, err
+	}
+	db, err := sql.Open("sqlite", path)
+	return &sqlBackend{DB: db, dialect: sqlstore.SQLite, version: "SELECT sqlite_version()"}, err
+}
+
+func (b *sqlBackend) records(ctx context.Context) (dedup.Store, error) {
+	return sqlstore.New(ctx, b.DB, sqlstore.Config{Dialect: b.dialect, NoCreate: true, PurgeInterval: -1})
+}
+
+// open opens a table without creating or purging it.
+func (b *sqlBackend) open(ctx context.Context, table sqldb.Table) (*sqldb.Handle, error) {
+	ctx, cancel := context.WithTimeout(ctx, serverTimeout)
+	defer cancel()
+	return table.Open(ctx, b.DB, sqldb.Options{Dialect: string(b.dialect), NoCreate: true, PurgeInterval: -1})
+}
+
+func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int64)) error {
+	var missing []error
+	for _, table := range tables {
+		t, err := b.open(ctx, table)
+		if errors.Is(err, sqldb.ErrNoSchema) {
+			missing = append(missing, err)
+			continue
+		}
+		var key []byte
+		for rows := sqlPage; err == nil && rows == sqlPage; {
+			var size, left int64
+			rows = 0
+			err = sqldb.Retry(ctx, func() error {
+				return t.Query("SELECT id, length(id) + length(data), expires_at - ", t.Now, " FROM ", table.Name, " WHERE id > ").Bytes(key).
+					Add(fmt.Sprint(" ORDER BY id LIMIT ", sqlPage)).Each(ctx, b.DB, func() {
+					if rows++; left > 0 {
+						id, _ := sqldb.DecodeID(key)
+						visit(table.Name, id, size)
+					}
+				}, &key, &size, &left)
+			})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if len(missing) == len(tables) {
+		return missing[0]
+	}
+	return nil
+}
+
+func (b *sqlBackend) check(ctx context.Context, r *report) {
+	var version string
+	err := b.QueryRowContext(ctx, b.version).Scan(&version)
+	if !r.attempt("database connection", err, "Check --store: the address, the database, the user and the password.") {
+		return
+	}
+	r.check("database version", true, version, "")
+	if b.durable != "" {
+		var durable int
+		err := b.QueryRowContext(ctx, b.durable).Scan(&durable)
+		r.check("database durability", err == nil && durable == 1, "whether commits survive a crash", b.durableFix)
+	}
+	found := false
+	for _, table := range tables {
+		if _, err := b.open(ctx, table); !errors.Is(err, sqldb.ErrNoSchema) {
+			found = true
+			r.attempt("schema of "+table.Name, err, "Use the release of dedupctl, and of the service, that matches the schema.")
+		}
+	}
+	if !found {
+		r.check("schema", false, "there is neither dedup_records nor dedup_inbox", "Start the service once, or run the SQL from sqlstore.Schema or inbox.Schema.")
+	}
+}
