@@ -89,9 +89,9 @@ func (s *subscription) run(ctx context.Context) error {
 		s.busy.Go(s.worker)
 	}
 
-	session, pauses := s.first, rabbit.NewBackOff()
-	for session != nil {
-		began := time.Now()
+	next, pauses := s.first, rabbit.NewBackOff()
+	for next != nil {
+		session := next
 		for _, lane := range session.lanes {
 			s.busy.Go(func() { s.forward(session, lane) })
 		}
@@ -102,10 +102,10 @@ func (s *subscription) run(ctx context.Context) error {
 			return s.drain(cancelHandlers)
 		}
 		session.close()
-		if time.Since(began) > pauses.MaxInterval {
+		if time.Since(session.began) > pauses.MaxInterval {
 			pauses.Reset()
 		}
-		session = s.reconnect(ctx, context.Cause(session.ctx), pauses)
+		next = s.reconnect(ctx, context.Cause(session.ctx), pauses)
 	}
 	return s.drain(cancelHandlers)
 }

@@ -83,6 +83,17 @@ func Addr(t TB) string {
 	return ""
 }
 
+// Listening returns a check that something listens on addr.
+func Listening(addr string) func() error {
+	return func() error {
+		conn, err := net.DialTimeout("tcp", addr, time.Second)
+		if err == nil {
+			err = conn.Close()
+		}
+		return err
+	}
+}
+
 // Port returns the port of addr.
 func Port(addr string) string { return addr[strings.LastIndexByte(addr, ':')+1:] }
 

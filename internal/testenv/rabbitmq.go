@@ -2,7 +2,6 @@ package testenv
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -59,14 +58,8 @@ func startPortMapper(t TB) (port string) {
 	addr := Addr(t)
 	Run(t, &Process{
 		Path: "/usr/bin/env", Args: []string{"epmd", "-address", "127.0.0.1", "-port", Port(addr)},
-		Env: []string{"PATH=" + erlangPath(t)},
-		Ready: func() error {
-			conn, err := net.DialTimeout("tcp", addr, time.Second)
-			if err == nil {
-				err = conn.Close()
-			}
-			return err
-		},
+		Env:   []string{"PATH=" + erlangPath(t)},
+		Ready: Listening(addr),
 	})
 	return Port(addr)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -41,11 +40,9 @@ func StartRedisWith(t TB, program string, settings ...string) *Redis {
 }
 
 func (r *Redis) ready() error {
-	conn, err := net.DialTimeout("tcp", r.Addr, time.Second)
-	if err != nil {
+	if err := Listening(r.Addr)(); err != nil {
 		return err
 	}
-	_ = conn.Close()
 	if err := r.Admin.Ping(context.Background()).Err(); !redis.HasErrorPrefix(err, "NOAUTH") {
 		return err
 	}

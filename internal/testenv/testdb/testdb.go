@@ -98,7 +98,10 @@ func (s *Server) Crash() {
 // StartMariaDB starts MariaDB with its default, durable settings.
 func StartMariaDB(t testenv.TB) *Server {
 	s, args := newMySQL(t)
-	return s.start(t, nil, &testenv.Process{Path: testenv.Tool(t, "mariadbd"), Args: append(args, "--skip-grant-tables")})
+	s.start(t, nil, &testenv.Process{Path: testenv.Tool(t, "mariadbd"), Args: append(args, "--skip-grant-tables")})
+	s.Stop() // its new files cannot survive a crash until it has shut down once
+	s.Start()
+	return s
 }
 
 // StartMySQL starts MySQL with its default settings, but no binary log.

@@ -1,0 +1,213 @@
+package faults
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+
+	"github.com/watermilldedup/watermill-dedup/consumer"
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
+	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
+	"github.com/watermilldedup/watermill-dedup/examples/outbox"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
+	"github.com/watermilldedup/watermill-dedup/publisher"
+)
+
+const childVariable = "DEDUP_TEST_CHILD"
+
+func TestMain(m *testing.M) {
+	logging.Disable()
+	if settings := os.Getenv(childVariable); settings != "" {
+		var c child
+		check(json.Unmarshal([]byte(settings), &c))
+		c.main()
+		return
+	}
+	testenv.Main(m)
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+// child is a consumer process, which is this test program run again. It writes
+// what it does to a journal.
+type child struct {
+	AMQP, Redis, Queue, Journal string
+
+	Lease       time.Duration
+	Work        time.Duration
+	Retry       bool // with the default delays; otherwise one failure parks
+	Ordered     bool
+	Outputs     bool             // use a router, and publish an output for each message
+	Database    *testdb.Database // commit each message through an inbox
+	Batch       bool
+	Outbox      bool
+	DieAt       string // a point at which kill -9 strikes any message with "poison" in its ID
+	Gate        string // a file that handlers wait for
+	WatchMemory bool
+
+	journal *os.File
+}
+
+func (c *child) note(kind, id string) {
+	_, err := fmt.Fprintln(c.journal, kind, id, os.Getpid(), time.Now().UnixMilli())
+	check(err)
+}
+
+func (c *child) reach(point, id string) {
+	if point == c.DieAt && strings.Contains(id, "poison") {
+		check(syscall.Kill(os.Getpid(), syscall.SIGKILL))
+		select {}
+	}
+}
+
+func (c *child) main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	var err error
+	c.journal, err = os.OpenFile(c.Journal, os.O_APPEND|os.O_WRONLY, 0)
+	check(err)
+	guard, err := dedup.New(redisstore.New(redis.NewClient(&redis.Options{Addr: c.Redis}), redisstore.Config{}), dedup.Config{
+		Namespace: "faults", Lease: c.Lease,
+		Observer: func(_ context.Context, e dedup.Event) {
+			if e.Outcome == dedup.LeaseLost || e.Outcome == dedup.Unrecorded || e.Outcome == dedup.DeadLettered {
+				c.note(string(e.Outcome), e.Key)
+			}
+		},
+	})
+	check(err)
+	defer guard.Close()
+
+	config := consumer.Config{URL: c.AMQP, Ordered: c.Ordered, RetryDelays: []time.Duration{}}
+	if c.Retry {
+		config.RetryDelays = nil
+	}
+	var runner testenv.Runner
+	if c.Outputs {
+		runner = c.router(config, guard)
+	} else {
+		config.Guard, config.OuterMiddleware = guard, []message.HandlerMiddleware{c.outer}
+		handler := c.handle
+		if c.Database != nil {
+			handler = c.inboxHandler(ctx)
+		}
+		queues, err := consumer.New(config)
+		check(err)
+		queues.Handle(c.Queue, handler)
+		runner = queues
+	}
+	go func() {
+		<-runner.Ready()
+		c.note("ready", "-")
+		for c.WatchMemory {
+			var memory runtime.MemStats
+			runtime.GC()
+			runtime.ReadMemStats(&memory)
+			c.note("memory", fmt.Sprint(memory.HeapAlloc+memory.StackInuse))
+			time.Sleep(time.Second)
+		}
+	}()
+	check(runner.Run(ctx))
+}
+
+func (c *child) outer(h message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		c.reach("before the claim", msg.UUID)
+		outputs, err := h(msg)
+		if err == nil {
+			c.note("settled", msg.UUID)
+			c.reach("after completion", msg.UUID)
+		}
+		return outputs, err
+	}
+}
+
+func (c *child) handle(msg *message.Message) error {
+	c.reach("before the effect", msg.UUID)
+	if c.Gate != "" {
+		c.note("waiting", msg.UUID)
+		for _, err := os.Stat(c.Gate); err != nil; _, err = os.Stat(c.Gate) {
+			time.Sleep(50 * time.Millisecond)
+		}
+	}
+	time.Sleep(c.Work)
+	if err := msg.Context().Err(); err != nil {
+		return err
+	}
+	c.note("effect", msg.UUID)
+	c.reach("after the effect", msg.UUID)
+	return nil
+}
+
+func (c *child) publisher() *publisher.Publisher {
+	p, err := publisher.New(publisher.Config{URL: c.AMQP})
+	check(err)
+	return p
+}
+
+func (c *child) router(config consumer.Config, guard *dedup.Guard) testenv.Runner {
+	subscriber, err := consumer.NewSubscriber(config)
+	check(err)
+	router := testenv.NewRouter(testenv.Package)
+	router.AddMiddleware(c.outer, guard.Middleware)
+	router.AddHandler(c.Queue, c.Queue, subscriber, c.Queue+"_out", dyingPublisher{c.publisher(), c}, func(msg *message.Message) ([]*message.Message, error) {
+		return []*message.Message{message.NewMessage("", []byte(msg.UUID))}, c.handle(msg)
+	})
+	return router
+}
+
+type dyingPublisher struct {
+	message.Publisher
+	child *child
+}
+
+func (p dyingPublisher) Publish(topic string, messages ...*message.Message) error {
+	defer p.child.reach("after publishing", string(messages[0].Payload))
+	return p.Publisher.Publish(topic, messages...)
+}
+
+func (c *child) inboxHandler(ctx context.Context) message.NoPublishHandlerFunc {
+	db := c.Database.Open(testenv.Package, 16)
+	in, err := inbox.New(ctx, db, inbox.Config{Namespace: "faults", Dialect: c.Database.Dialect})
+	check(err)
+	var events *outbox.Outbox
+	if c.Outbox {
+		events, err = outbox.New(db, c.Database.Dialect)
+		check(err)
+		go func() { check(events.Relay(ctx, c.publisher())) }()
+	}
+	insert := func(msg *message.Message, tx *sql.Tx) error {
+		_, err := tx.Exec("INSERT INTO orders VALUES (" + msg.UUID + ")")
+		if err == nil && events != nil {
+			err = events.Add(tx, c.Queue+"_out", message.NewMessage(dedup.StableKey(msg.Context()), []byte(msg.UUID)))
+		}
+		return err
+	}
+	if !c.Batch {
+		return in.Handler(insert)
+	}
+	return in.BatchHandler(func(_ context.Context, messages []*message.Message, tx *sql.Tx) (err error) {
+		for i := 0; err == nil && i < len(messages); i++ {
+			err = insert(messages[i], tx)
+		}
+		return err
+	})
+}
