@@ -1,0 +1,93 @@
+groups:
+  - name: watermill-dedup
+    rules:
+      - alert: DedupStoreFailing
+        expr: |
+          sum by (namespace) (rate(dedup_store_errors_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The store of {{ $labels.namespace }} is failing"
+          description: |
+            Messages are held and HTTP requests get 503; nothing is lost.
+            Run dedupctl doctor, and read the service's log for the store's error.
+            Work resumes by itself once the store answers.
+
+      - alert: DedupLongWaits
+        expr: |
+          histogram_quantile(0.99, sum by (namespace, scope, le) (rate(dedup_wait_seconds_bucket[5m]))) > 15
+          or sum by (namespace, scope) (rate(dedup_outcomes_total{outcome="deferred"}[2m])) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Work in {{ $labels.namespace }}/{{ $labels.scope }} keeps waiting"
+          description: |
+            Duplicates are waiting for a key that stays claimed, or for the store.
+            Look for a stuck handler: dedup_claims_in_flight that does not fall.
+            dedupctl key show says whether a key is claimed; restart the stuck process.
+
+      - alert: DedupLeaseLost
+        expr: |
+          sum by (namespace, scope) (
+            increase(dedup_outcomes_total{outcome=~"lease_lost|unrecorded"}[10m]) > 0
+            or (dedup_outcomes_total{outcome=~"lease_lost|unrecorded"} > 0 unless dedup_outcomes_total{outcome=~"lease_lost|unrecorded"} offset 10m)
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "Work in {{ $labels.namespace }}/{{ $labels.scope }} may run twice"
+          description: |
+            A handler lost its claim, or its completion was not stored.
+            The service's log names each key: check those for doubled effects.
+            If pauses or store latency come near the lease, raise the lease.
+
+      - alert: DedupKeyConflicts
+        expr: |
+          sum by (namespace, scope) (
+            increase(dedup_outcomes_total{outcome=~"conflict"}[10m]) > 0
+            or (dedup_outcomes_total{outcome=~"conflict"} > 0 unless dedup_outcomes_total{outcome=~"conflict"} offset 10m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Keys in {{ $labels.namespace }}/{{ $labels.scope }} are being reused for different content"
+          description: |
+            A producer or client gives new work an old key. It was refused.
+            Mend the producer, and send that work again under new keys.
+
+      - alert: DedupTokensRefused
+        expr: |
+          sum by (namespace, scope) (rate(dedup_outcomes_total{outcome="token_refused"}[5m]))
+          > 0.1 + 0.5 * sum by (namespace, scope) (rate(dedup_outcomes_total{outcome="token_redeemed"}[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Many tokens of {{ $labels.namespace }}/{{ $labels.scope }} are refused"
+          description: |
+            The response's code gives the reason. Expired: raise the TTL.
+            Used: look for a cached form. Unknown: the store has lost data.
+            Wrong caller: tokens are shared or stolen.
+
+      - alert: DedupDuplicatesJumped
+        expr: |
+          sum by (namespace, scope) (rate(dedup_outcomes_total{outcome="duplicate"}[5m]))
+          > 1 + 3 * sum by (namespace, scope) (rate(dedup_outcomes_total{outcome="duplicate"}[1h] offset 30m))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Duplicates in {{ $labels.namespace }}/{{ $labels.scope }} have jumped"
+          description: |
+            A producer may be retrying in a loop, which is harmless.
+            But if handled work fell as duplicates rose, new work is getting old IDs
+            and is being skipped: stop that producer now.
+
+      - alert: DedupNewDeadLetters
+        expr: |
+          sum by (namespace, scope) (
+            increase(dedup_outcomes_total{outcome=~"dead_lettered"}[10m]) > 0
+            or (dedup_outcomes_total{outcome=~"dead_lettered"} > 0 unless dedup_outcomes_total{outcome=~"dead_lettered"} offset 10m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages from {{ $labels.namespace }}/{{ $labels.scope }} were parked"
+          description: |
+            dedupctl dead list QUEUE gives the reasons.
+            Mend the cause, then run dedupctl dead replay QUEUE --all.

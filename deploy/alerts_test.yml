@@ -1,0 +1,144 @@
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a failing store, but not a blip
+    interval: 1m
+    input_series:
+      - {series: 'dedup_store_errors_total{namespace="down"}', values: 0+60x10}
+      - {series: 'dedup_store_errors_total{namespace="blip"}', values: 0 0 5x8}
+    alert_rule_test:
+      - {alertname: DedupStoreFailing, eval_time: 2m, exp_alerts: []}
+      - alertname: DedupStoreFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: down}
+            exp_annotations:
+              summary: The store of down is failing
+              description: &DedupStoreFailing |
+                Messages are held and HTTP requests get 503; nothing is lost.
+                Run dedupctl doctor, and read the service's log for the store's error.
+                Work resumes by itself once the store answers.
+
+  - name: long waits, here or in the broker, but not a takeover
+    interval: 1m
+    input_series:
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="slow", le="15"}', values: 0x20}
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="slow", le="60"}', values: 0+9x20}
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="slow", le="+Inf"}', values: 0+9x20}
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="quick", le="15"}', values: 0+9x20}
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="quick", le="60"}', values: 0+9x20}
+      - {series: 'dedup_wait_seconds_bucket{namespace="n", scope="quick", le="+Inf"}', values: 0+9x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="stuck", outcome="deferred"}', values: 0+60x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="takeover", outcome="deferred"}', values: 0 2000x19}
+    alert_rule_test:
+      - {alertname: DedupLongWaits, eval_time: 5m, exp_alerts: []}
+      - alertname: DedupLongWaits
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", scope: slow}
+            exp_annotations:
+              summary: Work in n/slow keeps waiting
+              description: &DedupLongWaits |
+                Duplicates are waiting for a key that stays claimed, or for the store.
+                Look for a stuck handler: dedup_claims_in_flight that does not fall.
+                dedupctl key show says whether a key is claimed; restart the stuck process.
+          - exp_labels: {severity: warning, namespace: "n", scope: stuck}
+            exp_annotations:
+              summary: Work in n/stuck keeps waiting
+              description: *DedupLongWaits
+
+  - name: a lost lease, also as a process's first event
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outcomes_total{namespace="n", scope="lost", outcome="lease_lost"}', values: 0x14 1x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="new", outcome="unrecorded"}', values: _x15 1x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="fine", outcome="lease_lost"}', values: 0x35}
+    alert_rule_test:
+      - {alertname: DedupLeaseLost, eval_time: 14m, exp_alerts: []}
+      - alertname: DedupLeaseLost
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: "n", scope: lost}
+            exp_annotations:
+              summary: Work in n/lost may run twice
+              description: &DedupLeaseLost |
+                A handler lost its claim, or its completion was not stored.
+                The service's log names each key: check those for doubled effects.
+                If pauses or store latency come near the lease, raise the lease.
+          - exp_labels: {severity: critical, namespace: "n", scope: new}
+            exp_annotations:
+              summary: Work in n/new may run twice
+              description: *DedupLeaseLost
+      - {alertname: DedupLeaseLost, eval_time: 30m, exp_alerts: []}
+
+  - name: key conflicts
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outcomes_total{namespace="n", scope="reused", outcome="conflict"}', values: 0x14 3x20}
+    alert_rule_test:
+      - {alertname: DedupKeyConflicts, eval_time: 14m, exp_alerts: []}
+      - alertname: DedupKeyConflicts
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", scope: reused}
+            exp_annotations:
+              summary: Keys in n/reused are being reused for different content
+              description: &DedupKeyConflicts |
+                A producer or client gives new work an old key. It was refused.
+                Mend the producer, and send that work again under new keys.
+
+  - name: refused tokens, but not the odd double click
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outcomes_total{namespace="n", scope="bad", outcome="token_refused"}', values: 0+60x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="bad", outcome="token_redeemed"}', values: 0+60x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="clicks", outcome="token_refused"}', values: 0+10x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="clicks", outcome="token_redeemed"}', values: 0+100x20}
+    alert_rule_test:
+      - {alertname: DedupTokensRefused, eval_time: 5m, exp_alerts: []}
+      - alertname: DedupTokensRefused
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", scope: bad}
+            exp_annotations:
+              summary: Many tokens of n/bad are refused
+              description: &DedupTokensRefused |
+                The response's code gives the reason. Expired: raise the TTL.
+                Used: look for a cached form. Unknown: the store has lost data.
+                Wrong caller: tokens are shared or stolen.
+
+  - name: a jump in duplicates, but not a steady rate
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outcomes_total{namespace="n", scope="jump", outcome="duplicate"}', values: 0+60x100 6000+900x20}
+      - {series: 'dedup_outcomes_total{namespace="n", scope="steady", outcome="duplicate"}', values: 0+900x121}
+    alert_rule_test:
+      - {alertname: DedupDuplicatesJumped, eval_time: 100m, exp_alerts: []}
+      - alertname: DedupDuplicatesJumped
+        eval_time: 118m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", scope: jump}
+            exp_annotations:
+              summary: Duplicates in n/jump have jumped
+              description: &DedupDuplicatesJumped |
+                A producer may be retrying in a loop, which is harmless.
+                But if handled work fell as duplicates rose, new work is getting old IDs
+                and is being skipped: stop that producer now.
+
+  - name: new dead letters, but not old ones
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outcomes_total{namespace="n", scope="orders", outcome="dead_lettered"}', values: 0x14 1x20}
+    alert_rule_test:
+      - {alertname: DedupNewDeadLetters, eval_time: 14m, exp_alerts: []}
+      - alertname: DedupNewDeadLetters
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", scope: orders}
+            exp_annotations:
+              summary: Messages from n/orders were parked
+              description: &DedupNewDeadLetters |
+                dedupctl dead list QUEUE gives the reasons.
+                Mend the cause, then run dedupctl dead replay QUEUE --all.
+      - {alertname: DedupNewDeadLetters, eval_time: 30m, exp_alerts: []}
