@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// ackDelay is the longest that an ack waits for company.
-const ackDelay = 2 * time.Millisecond
+// ackDelay is how long acks wait for company once none is going out.
+const ackDelay = 10 * time.Millisecond
 
 // acks gathers one channel's acks.
 //
@@ -45,7 +45,7 @@ func (a *acks) finish(tag uint64) {
 	if a.finished++; a.finished >= a.gather {
 		a.ackRun()
 	}
-	if a.finished >= 2*a.gather {
+	if a.finished >= 4*a.gather {
 		a.ackSingly()
 	}
 	if a.finished > 0 && !a.armed {
@@ -74,8 +74,8 @@ func (a *acks) ackRun() {
 		a.send(a.open[n-1].tag, n > 1)
 		a.open = slices.Delete(a.open, 0, n)
 		a.finished -= n
+		a.armed = false
 	}
-	a.disarmIfIdle()
 }
 
 func (a *acks) ackSingly() {
@@ -85,13 +85,5 @@ func (a *acks) ackSingly() {
 		}
 		return o.finished
 	})
-	a.finished = 0
-	a.disarmIfIdle()
-}
-
-func (a *acks) disarmIfIdle() {
-	if a.armed && a.finished == 0 {
-		a.armed = false
-		a.timer.Stop()
-	}
+	a.finished, a.armed = 0, false
 }

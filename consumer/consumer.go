@@ -87,7 +87,7 @@ func (c *Consumer) Run(ctx context.Context) error {
 	config, errs := c.broker.config, make([]error, len(subs)+1)
 	var running sync.WaitGroup
 	for i, sub := range subs {
-		sub.untilReturn = true
+		sub.captured, sub.out = true, make(chan *message.Message, sub.concurrency)
 		guard := config.Guard.MiddlewareWith(*cmp.Or(c.queues[i].Dedup, &config.Dedup))
 		router.AddConsumerHandler(sub.name(), sub.name(), feed(sub.out), c.handlers[i]).AddMiddleware(
 			slices.Concat([]message.HandlerMiddleware{sub.capture}, config.OuterMiddleware, []message.HandlerMiddleware{guard}, config.Middleware)...)
@@ -131,10 +131,11 @@ type feed <-chan *message.Message
 func (f feed) Subscribe(context.Context, string) (<-chan *message.Message, error) { return f, nil }
 func (feed) Close() error                                                         { return nil }
 
-// capture is the outermost middleware. It tells the worker how the handler
+// capture is the outermost middleware. It tells the subscription how the handler
 // ended, which the router's ack or nack cannot.
 func (s *subscription) capture(h message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
+		growStack(0)
 		t, _ := msg.Context().Value(trialKey{}).(*trial)
 		err := errExited
 		defer func() {
@@ -145,8 +146,7 @@ func (s *subscription) capture(h message.HandlerFunc) message.HandlerFunc {
 			if err != nil {
 				t.note.Fail(err, t.note.Failure().Blameless)
 			}
-			t.failed = err != nil || handoff.Nacked(msg)
-			t.returned <- struct{}{}
+			s.conclude(t, err == nil && !handoff.Nacked(msg))
 		}()
 		var outputs []*message.Message
 		if outputs, err = h(msg); err == nil && len(outputs) > 0 {
@@ -154,6 +154,16 @@ func (s *subscription) capture(h message.HandlerFunc) message.HandlerFunc {
 		}
 		return outputs, nil
 	}
+}
+
+// growStack makes the router's new goroutine grow its stack now, while there is
+// almost nothing on it to copy, rather than twice in the depths of the Guard.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [4 << 10]byte
+	frame[i]++
+	return frame[len(frame)-1-i]
 }
 
 var errExited = errors.New("the handler ended its goroutine")

@@ -27,7 +27,6 @@ type job struct {
 	lane     laneKind
 	delivery amqp.Delivery
 	history  rabbit.History
-	returned chan struct{} // the worker's; signalled when the handler returns
 }
 
 func (s *subscription) newJob(session *session, lane laneKind, delivery amqp.Delivery) *job {
@@ -40,12 +39,12 @@ func (s *subscription) newJob(session *session, lane laneKind, delivery amqp.Del
 
 func (j *job) ack() { j.session.acks.finish(j.delivery.DeliveryTag) }
 
-// trial is the context of one try at a job.
+// trial is one try at a job, and its message's context.
 type trial struct {
 	context.Context
-	note     handoff.Note
-	returned chan struct{}
-	failed   bool // set before returned is signalled
+	note    handoff.Note
+	job     *job
+	verdict func(*job, *handoff.Failure)
 }
 
 type trialKey struct{}
@@ -62,50 +61,64 @@ func (t *trial) Value(key any) any {
 
 var errStopped = &handoff.Failure{Err: errors.New("the consumer stopped"), Blameless: true}
 
-// try hands the job's message out once, and returns nil if it was handled.
-func (s *subscription) try(j *job) *handoff.Failure {
-	if closed(s.stop) || j.session.ctx.Err() != nil {
-		return errStopped
-	}
+// try hands the job's message out once. It calls verdict, now or later, with nil
+// if the message was handled.
+func (s *subscription) try(j *job, verdict func(*job, *handoff.Failure)) {
 	msg, err := s.unmarshal(j.delivery)
-	if err != nil {
-		return &handoff.Failure{Err: dedup.Permanent(fmt.Errorf("the message cannot be decoded: %w", err))}
+	s.sending.RLock()
+	defer s.sending.RUnlock()
+	if closed(s.stop) || j.session.ctx.Err() != nil {
+		verdict(j, errStopped)
+		return
 	}
-
-	t := &trial{Context: s.handlers, note: handoff.Note{Stop: s.stop, OwnerWait: ownerWait, StoreWait: storeWait}}
+	if err != nil {
+		verdict(j, &handoff.Failure{Err: dedup.Permanent(fmt.Errorf("the message cannot be decoded: %w", err))})
+		return
+	}
+	t := &trial{Context: s.handlers, job: j, verdict: verdict, note: handoff.Note{Stop: s.stop, OwnerWait: ownerWait, StoreWait: storeWait}}
 	if j.lane == suspectLane {
 		t.note.StoreWait = ownerWait // while it is in hand, a lost connection counts against it
 	}
-	var acked, nacked <-chan struct{}
-	if s.untilReturn {
-		t.returned = j.returned
-	} else {
-		var cancel context.CancelFunc
-		t.Context, cancel = context.WithCancel(s.handlers)
-		defer cancel()
-		acked, nacked = msg.Acked(), msg.Nacked()
-	}
 	msg.SetContext(t)
+	if s.captured {
+		s.out <- msg // there is room for every slot
+	} else {
+		s.watch(t, msg)
+	}
+}
 
+// watch hands msg to a router that is not ours, and takes its ack or nack as the verdict.
+func (s *subscription) watch(t *trial, msg *message.Message) {
+	ctx, cancel := context.WithCancel(t.Context)
+	t.Context = ctx
+	acked, nacked := msg.Acked(), msg.Nacked()
 	select {
 	case s.out <- msg:
 	case <-s.stop:
-		return errStopped
+		cancel()
+		t.verdict(t.job, errStopped)
+		return
 	}
-	select {
-	case <-t.returned:
-		if !t.failed {
-			return nil
+	go func() {
+		defer cancel()
+		select {
+		case <-acked:
+		case <-nacked:
+		case <-s.abandoned:
 		}
-	case <-acked:
-		return nil
-	case <-nacked:
-	case <-s.abandoned:
+		s.conclude(t, closed(acked))
+	}()
+}
+
+func (s *subscription) conclude(t *trial, handled bool) {
+	switch {
+	case handled:
+		t.verdict(t.job, nil)
+	case s.handlers.Err() != nil:
+		t.verdict(t.job, errStopped)
+	default:
+		t.verdict(t.job, new(t.note.Failure()))
 	}
-	if s.handlers.Err() != nil {
-		return errStopped
-	}
-	return new(t.note.Failure())
 }
 
 func (s *subscription) unmarshal(delivery amqp.Delivery) (msg *message.Message, err error) {

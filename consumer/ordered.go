@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/handoff"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
@@ -24,8 +25,14 @@ func (s *subscription) handleInOrder(j *job) {
 		s.park(j, errCrashes)
 		return
 	}
+	verdict := make(chan *handoff.Failure, 1)
 	for {
-		failure := s.try(j)
+		s.try(j, func(_ *job, failure *handoff.Failure) { verdict <- failure })
+		failure := errStopped
+		select {
+		case failure = <-verdict:
+		case <-s.abandoned:
+		}
 		if failure == nil {
 			j.ack()
 			return

@@ -15,10 +15,11 @@ import (
 // been handled, or when the broker has confirmed a copy. It is never nacked,
 // which would spend a quorum queue's delivery limit.
 
-// handle tries a job once. Copies are made in the background, within the
-// prefetch, so that a broker which blocks publishers does not block the workers.
-func (s *subscription) handle(j *job) {
-	failure := s.try(j)
+// settle acts on a job's verdict and frees its slot. Copies are made in the
+// background, within the prefetch, so that a broker which blocks publishers does
+// not block the slots.
+func (s *subscription) settle(j *job, failure *handoff.Failure) {
+	defer s.freeSlot()
 	switch {
 	case failure == nil:
 		j.ack()

@@ -27,24 +27,25 @@ var ErrDrainTimeout = errors.New("consumer: work was still running after Config.
 
 // subscription feeds one queue's messages to out, across reconnects.
 //
-// Each lane of the current session passes deliveries to a fixed set of workers.
-// A worker hands one message out, waits for its verdict, and settles it.
+// Each lane of the current session turns deliveries into jobs. A job takes a
+// slot, its message is handed out, and its verdict settles it and frees the slot.
 type subscription struct {
 	topology
 	*broker
 	log *slog.Logger
 	out chan *message.Message
-	// untilReturn makes workers wait for job.returned rather than for an ack,
-	// so that a handler which acks early keeps its slot and its retries.
-	untilReturn bool
+	// captured means that verdicts come from the capture middleware, not from
+	// acks, so that a handler which acks early keeps its slot and its retries.
+	captured bool
 
-	diversions diversions
 	first      *session
-	work       chan *job
+	slots      chan struct{}
+	sending    sync.RWMutex // read-locked from the check of stop to the send on out
+	diversions diversions
 	stop       <-chan struct{} // closed when shutdown begins
 	handlers   context.Context // cancelled after DrainTimeout
 	abandoned  chan struct{}   // closed a little later
-	busy       sync.WaitGroup  // lanes, workers and copies
+	busy       sync.WaitGroup  // lanes, slots in use, and copies
 }
 
 // connect opens the first session, waiting for a broker that is unreachable but
@@ -56,7 +57,7 @@ func (b *broker) connect(ctx context.Context, q Queue) (*subscription, error) {
 	}
 	s := &subscription{
 		topology: t, broker: b, log: b.config.Logger.With("queue", t.name()),
-		out: make(chan *message.Message), work: make(chan *job), abandoned: make(chan struct{}),
+		out: make(chan *message.Message), slots: make(chan struct{}, t.concurrency), abandoned: make(chan struct{}),
 	}
 	s.first, err = backoff.Retry(ctx, func() (*session, error) {
 		session, err := openSession(ctx, b.dialer, t)
@@ -81,13 +82,10 @@ func (s *subscription) logRetry(err error, pause time.Duration) {
 
 // run consumes until ctx ends, then drains and closes out.
 func (s *subscription) run(ctx context.Context) error {
-	defer close(s.out)
+	defer s.closeOut()
 	handlers, cancelHandlers := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer cancelHandlers(nil)
 	s.stop, s.handlers = ctx.Done(), handlers
-	for range s.concurrency {
-		s.busy.Go(s.worker)
-	}
 
 	next, pauses := s.first, rabbit.NewBackOff()
 	for next != nil {
@@ -108,6 +106,13 @@ func (s *subscription) run(ctx context.Context) error {
 		next = s.reconnect(ctx, context.Cause(session.ctx), pauses)
 	}
 	return s.drain(cancelHandlers)
+}
+
+// closeOut closes out, once nothing is about to send on it.
+func (s *subscription) closeOut() {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	close(s.out)
 }
 
 // reconnect returns a new session, or nil once ctx ends.
@@ -143,11 +148,11 @@ func (s *subscription) drain(cancelHandlers context.CancelCauseFunc) error {
 	cancelHandlers(ErrDrainTimeout)
 	sleep(min(abandonAfter, s.config.DrainTimeout), drained, nil)
 	close(s.abandoned)
-	<-drained
+	sleep(abandonAfter/10, drained, nil) // for all but a handler that is stuck
 	return fmt.Errorf("%w: queue %q", ErrDrainTimeout, s.name())
 }
 
-// forward passes a lane's deliveries to the workers until the session or the
+// forward dispatches a lane's deliveries until the session or the
 // subscription ends.
 func (s *subscription) forward(session *session, l lane) {
 	settled := s.ordered
@@ -176,15 +181,35 @@ func (s *subscription) forward(session *session, l lane) {
 	}
 }
 
-// dispatch waits for a worker to take j.
+// dispatch waits for a slot, and starts j in it.
 func (s *subscription) dispatch(j *job) {
 	s.awaitDiversions()
 	select {
-	case s.work <- j:
-	case <-j.session.ctx.Done():
-	case <-s.stop:
-		s.giveBack(j)
+	case s.slots <- struct{}{}:
+	default:
+		select {
+		case s.slots <- struct{}{}:
+		case <-j.session.ctx.Done():
+			return
+		case <-s.stop:
+			s.giveBack(j)
+			return
+		}
 	}
+	s.busy.Add(1)
+	if s.ordered {
+		go func() {
+			defer s.freeSlot()
+			s.handleInOrder(j)
+		}()
+	} else {
+		s.try(j, s.settle)
+	}
+}
+
+func (s *subscription) freeSlot() {
+	<-s.slots
+	s.busy.Done()
 }
 
 // stopLane gives back a suspect that arrives during shutdown.
@@ -200,22 +225,6 @@ func (s *subscription) stopLane(session *session, l lane) {
 			if j := s.newJob(session, l.kind, delivery); !s.divert(j) {
 				s.giveBack(j)
 			}
-		}
-	}
-}
-
-func (s *subscription) worker() {
-	returned := make(chan struct{}, 1)
-	for {
-		select {
-		case j := <-s.work:
-			if j.returned = returned; s.ordered {
-				s.handleInOrder(j)
-			} else {
-				s.handle(j)
-			}
-		case <-s.stop:
-			return
 		}
 	}
 }

@@ -49,6 +49,7 @@ func (g *Guard) begin(ctx context.Context, call Call) (*attempt, error) {
 		retention: cmp.Or(call.Retention, g.config.Retention),
 		began:     time.Now(),
 	}
+	a.work.attempt = a
 	a.lease.ttl = cmp.Or(call.Lease, g.config.Lease)
 	a.wait = waiter{ctx: ctx, closing: g.closing, began: a.began, forOwner: cmp.Or(call.Wait, g.config.Wait)}
 	if err := cmp.Or(a.id.Validate(), Permanent(validateTTLs(a.lease.ttl, a.retention))); err != nil {
@@ -142,7 +143,6 @@ var errUnfinished = errors.New("dedup: the handler panicked")
 // run runs work while renewing the lease. If work fails or panics, the claim
 // is released before run returns.
 func (a *attempt) run(work func(context.Context) error) (err error) {
-	a.work.open(a)
 	a.startRenewing()
 	err = errUnfinished
 	defer func() {

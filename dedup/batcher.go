@@ -4,18 +4,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
 const (
 	storeTimeout = 5 * time.Second // for a batch, from its first operation to its replies
-	maxLines     = 2               // batches in flight, so that the client and the store work at once
 	maxSenders   = 32              // store calls outstanding, counting those that timed out and hang
 	maxBatchOps  = 512
 	maxBatchData = 2 << 20
+	// soloAfter is how many operations in a row must have met no other before
+	// their callers stop handing them to a sender.
+	soloAfter = 4
+)
+
+// Two lines let the client and the store work at once. More would only make the
+// batches smaller, unless the store is so far away that both would sit idle.
+const (
+	nearLines, farLines = 2, 8
+	farAway             = 500 * time.Microsecond
 )
 
 var errStoreTimeout = fmt.Errorf("no answer within %v", storeTimeout)
@@ -23,21 +32,24 @@ var errStoreTimeout = fmt.Errorf("no answer within %v", storeTimeout)
 // batcher gathers operations without a timer: one goes out at once if a line
 // is free, and they pile up only while every line is busy.
 //
-// A store may ignore its context, so nobody waits on Apply itself. A batch is
+// A store may ignore its context, so a sender goroutine calls it. A batch is
 // settled by its replies or its timeout, whichever comes first, and that frees
-// its line.
+// its line. Only a store that is known to return is ever called by the caller.
 type batcher struct {
-	store     Store
-	inProcess bool
-	config    Config
-	downSince atomic.Pointer[time.Time] // nil while the store answers
+	*health
+	inProcess, bounded bool
 
 	mu       sync.Mutex
 	queue    []*batch // not yet sent, oldest first; only the last takes more
 	lines    int
 	senders  int
-	starting bool // a sender has been started and has yet to take a batch
-	sizeHint int
+	starting bool          // a sender has been started and has yet to take a batch
+	alone    int           // operations in a row that met no other
+	quickest time.Duration // of all batches so far, which is about the round trip
+	spare    [][]Op
+
+	solo      context.Context
+	soloUntil time.Time
 }
 
 type batch struct {
@@ -60,11 +72,15 @@ type ticket struct {
 }
 
 func newBatcher(store Store, config Config) *batcher {
-	_, inProcess := store.(interface{ InProcess() })
-	return &batcher{store: store, inProcess: inProcess, config: config}
+	b := &batcher{health: &health{store: store, config: config}}
+	_, b.inProcess = store.(interface{ InProcess() })
+	if store, ok := store.(interface{ Bounded() bool }); ok {
+		b.bounded = store.Bounded()
+	}
+	return b
 }
 
-// do performs op and waits at most storeTimeout for its reply.
+// do performs op and waits a bounded time for its reply.
 func (b *batcher) do(op Op) Reply {
 	reply, _ := b.doUntil(nil, op)
 	return reply
@@ -74,11 +90,13 @@ func (b *batcher) do(op Op) Reply {
 // the reply can still be had.
 func (b *batcher) doUntil(stop <-chan struct{}, op Op) (Reply, *ticket) {
 	if b.inProcess {
-		replies, err := b.apply(context.Background(), []Op{op})
-		b.noteHealth(replies, err)
-		return pick(replies, 0, err), nil
+		return b.doDirectly(context.Background(), op), nil
 	}
-	t := b.add(op)
+	t := b.add(op, b.bounded && stop == nil)
+	if t.batch == nil {
+		defer b.freeLine()
+		return b.doDirectly(b.soloContext(), op), nil
+	}
 	if stop != nil {
 		select {
 		case <-t.batch.done:
@@ -87,6 +105,26 @@ func (b *batcher) doUntil(stop <-chan struct{}, op Op) (Reply, *ticket) {
 		}
 	}
 	return t.wait(), nil
+}
+
+// soloContext returns a context with about storeTimeout left. Calls share one for
+// a while, as a timer for each costs a tenth of a round trip.
+func (b *batcher) soloContext() context.Context {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if now := time.Now(); now.After(b.soloUntil) {
+		var cancel context.CancelFunc
+		b.solo, cancel = context.WithTimeout(context.Background(), storeTimeout)
+		_ = cancel // it expires by itself
+		b.soloUntil = now.Add(storeTimeout / 10)
+	}
+	return b.solo
+}
+
+func (b *batcher) doDirectly(ctx context.Context, op Op) Reply {
+	replies, err := b.apply(ctx, []Op{op})
+	b.note(replies, err)
+	return pick(replies, 0, err)
 }
 
 func (t ticket) wait() Reply {
@@ -104,9 +142,18 @@ func pick(replies []Reply, index int, err error) Reply {
 	return Reply{Err: fmt.Errorf("%w: %w", ErrUnavailable, err)}
 }
 
-func (b *batcher) add(op Op) ticket {
+// add queues op. If the caller is alone and may go solo, it gets a line of its
+// own in place of a ticket.
+func (b *batcher) add(op Op, maySolo bool) ticket {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.alone++; b.lines > 0 || len(b.queue) > 0 {
+		b.alone = 0
+	}
+	if maySolo && b.alone > soloAfter {
+		b.lines++
+		return ticket{}
+	}
 	if n := len(b.queue); n == 0 || !b.queue[n-1].fits(op) {
 		b.queue = append(b.queue, b.newBatch())
 	}
@@ -122,7 +169,10 @@ func (t *batch) fits(op Op) bool {
 }
 
 func (b *batcher) newBatch() *batch {
-	t := &batch{ops: make([]Op, 0, b.sizeHint), done: make(chan struct{})}
+	t := &batch{done: make(chan struct{})}
+	if n := len(b.spare); n > 0 {
+		t.ops, b.spare = b.spare[n-1], b.spare[:n-1]
+	}
 	t.ctx, t.cancel = context.WithTimeout(context.Background(), storeTimeout)
 	t.stopTimeout = context.AfterFunc(t.ctx, func() { b.timeOut(t) })
 	return t
@@ -130,35 +180,60 @@ func (b *batcher) newBatch() *batch {
 
 // startSender puts a free line to work. b.mu is held.
 func (b *batcher) startSender() {
-	if len(b.queue) > 0 && !b.starting && b.lines < maxLines && b.senders < maxSenders {
+	if len(b.queue) > 0 && !b.starting && b.lines < b.maxLines() && b.senders < maxSenders {
 		b.starting = true
 		b.senders++
-		go b.send()
+		go b.send(b.alone == 0)
 	}
 }
 
-// send sends batches until none is waiting or no line is free.
-func (b *batcher) send() {
+func (b *batcher) maxLines() int {
+	if b.quickest >= farAway {
+		return farLines
+	}
+	return nearLines
+}
+
+func (b *batcher) freeLine() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.lines--
+	b.startSender()
+}
+
+// send sends batches until none is waiting or no line is free. In company it
+// yields before each, so that callers who are ready to run can join.
+func (b *batcher) send(inCompany bool) {
+	if inCompany {
+		runtime.Gosched()
+	}
 	b.mu.Lock()
 	b.starting = false
-	for len(b.queue) > 0 && b.lines < maxLines {
+	for len(b.queue) > 0 && b.lines < b.maxLines() {
 		t := b.queue[0]
 		b.queue = slices.Delete(b.queue, 0, 1)
 		t.sent = true
 		b.lines++
-		b.sizeHint = len(t.ops)
 		b.startSender()
 		b.mu.Unlock()
 
+		start := time.Now()
 		replies, err := b.apply(t.ctx, t.ops)
-		inTime := t.stopTimeout()
-		if inTime {
+		took := time.Since(start)
+		if t.stopTimeout() {
 			b.settle(t, replies, err)
 		}
+		if len(t.ops) > 1 {
+			runtime.Gosched()
+		}
 
+		clear(t.ops)
 		b.mu.Lock()
-		if inTime {
-			b.lines--
+		if b.quickest == 0 || took < b.quickest {
+			b.quickest = took
+		}
+		if len(b.spare) <= nearLines {
+			b.spare = append(b.spare, t.ops[:0])
 		}
 	}
 	b.senders--
@@ -166,71 +241,23 @@ func (b *batcher) send() {
 }
 
 func (b *batcher) timeOut(t *batch) {
+	b.settle(t, nil, errStoreTimeout)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.startSender()
+}
+
+// settle frees t's line, or its place in the queue, and wakes its callers.
+func (b *batcher) settle(t *batch, replies []Reply, err error) {
 	b.mu.Lock()
 	if t.sent {
 		b.lines--
-		b.startSender()
 	} else {
 		b.queue = slices.DeleteFunc(b.queue, func(other *batch) bool { return other == t })
 	}
 	b.mu.Unlock()
-	b.settle(t, nil, errStoreTimeout)
-}
-
-func (b *batcher) settle(t *batch, replies []Reply, err error) {
-	b.noteHealth(replies, err)
+	b.note(replies, err)
 	t.replies, t.err = replies, err
 	close(t.done)
 	t.cancel()
-}
-
-func (b *batcher) apply(ctx context.Context, ops []Op) ([]Reply, error) {
-	var start time.Time
-	if b.config.Observer != nil {
-		start = time.Now()
-	}
-	replies, err := b.store.Apply(ctx, ops)
-	if err == nil && len(replies) != len(ops) {
-		err = fmt.Errorf("it gave %d replies to %d operations", len(replies), len(ops))
-	}
-	if b.config.Observer != nil {
-		b.config.Observer(ctx, Event{
-			ID: ID{Namespace: b.config.Namespace}, Outcome: StoreCall,
-			Duration: time.Since(start), Count: len(ops), Err: firstFailure(replies, err),
-		})
-	}
-	return replies, err
-}
-
-// noteHealth logs the start and the end of an outage, not each failure in it.
-func (b *batcher) noteHealth(replies []Reply, err error) {
-	since := b.downSince.Load()
-	err = firstFailure(replies, err)
-	switch {
-	case err != nil && since == nil:
-		if b.downSince.CompareAndSwap(nil, new(time.Now())) {
-			b.config.Logger.Warn("dedup: the store is failing; work is held", "namespace", b.config.Namespace, "error", err)
-		}
-	case err == nil && since != nil && time.Since(*since) > time.Second:
-		if b.downSince.CompareAndSwap(since, nil) {
-			b.config.Logger.Info("dedup: the store works again", "namespace", b.config.Namespace)
-		}
-	}
-}
-
-// outage is how long the store has been failing.
-func (b *batcher) outage() time.Duration {
-	if since := b.downSince.Load(); since != nil {
-		return time.Since(*since)
-	}
-	return 0
-}
-
-func firstFailure(replies []Reply, err error) error {
-	for i := 0; err == nil && i < len(replies); i++ {
-		if replies[i].Err != nil && !errors.Is(replies[i].Err, ErrCorrupt) {
-			err = replies[i].Err
-		}
-	}
-	return err
 }

@@ -6,11 +6,6 @@ import (
 	"fmt"
 	"sync"
 	"time"
-
-	"github.com/ThreeDotsLabs/watermill/message"
-
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // lease is the local view of a claim. It is counted from before the request
@@ -107,43 +102,3 @@ func (a *attempt) reportLoss(err error) {
 func (a *attempt) lostToStore() bool {
 	return errors.Is(a.lease.lost, ErrLeaseLost)
 }
-
-// workContext is the context that the work runs under.
-type workContext struct {
-	context.Context
-	cancel  context.CancelCauseFunc
-	attempt *attempt
-	message *message.Message // nil outside the middleware
-}
-
-func (c *workContext) open(a *attempt) {
-	c.attempt = a
-	c.Context, c.cancel = context.WithCancelCause(a.ctx)
-}
-
-func (c *workContext) close() {
-	if c.cancel != nil {
-		c.cancel(nil)
-	}
-}
-
-// Value adds the work's identity, and hides the subscriber's note from any
-// message that inherits this context.
-func (c *workContext) Value(key any) any {
-	switch key.(type) {
-	case stableid.ContextKey:
-		return c
-	case handoff.ContextKey:
-		return nil
-	}
-	return c.Context.Value(key)
-}
-
-// Names implements [stableid.Work].
-func (c *workContext) Names() (namespace, scope, key string) {
-	id := c.attempt.id
-	return id.Namespace, id.Scope, id.Key
-}
-
-// Message implements [stableid.Work].
-func (c *workContext) Message() *message.Message { return c.message }

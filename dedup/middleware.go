@@ -103,7 +103,7 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	d := &delivery{attempt: a, msg: msg}
 	defer d.end()
 	a.work.message = msg
-	a.wait.forStore = a.wait.forOwner
+	a.wait.forMessage, a.wait.forStore = true, a.wait.forOwner
 	if note := handoff.From(ctx); note != nil {
 		a.wait.stop = note.Stop
 		a.wait.forOwner, a.wait.forStore = note.OwnerWait, note.StoreWait

@@ -9,9 +9,12 @@ import (
 // clock. Waiting, retrying and batching are the Guard's job. Package storetest
 // checks an implementation.
 //
-// Two methods are optional. Validate() error lets [New] refuse a store that was
-// set up wrongly. InProcess() marks a store that never blocks, which the Guard
-// then calls directly instead of gathering batches.
+// Three more methods are optional:
+//
+//	Validate() error  lets New refuse a store that was set up wrongly
+//	Bounded() bool    promises that Apply returns within seconds of its context's
+//	                  end, so that a lone caller may call it directly
+//	InProcess()       promises that Apply never blocks, so that every caller may
 type Store interface {
 	// Apply performs ops and returns one reply for each, in the same order.
 	//
@@ -23,7 +26,7 @@ type Store interface {
 	// may not have happened. Every operation is safe to repeat.
 	//
 	// Nobody modifies a Data slice once it has been passed in or returned, so
-	// either side may keep it. The ops slice itself stays the caller's.
+	// either side may keep it. The ops slice itself is reused after Apply.
 	Apply(ctx context.Context, ops []Op) ([]Reply, error)
 }
 

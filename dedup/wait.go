@@ -11,13 +11,14 @@ import (
 
 // waiter spaces an attempt's claims and decides when it gives up.
 type waiter struct {
-	ctx      context.Context
-	closing  <-chan struct{}
-	stop     <-chan struct{} // the subscriber is shutting down
-	began    time.Time
-	forOwner time.Duration // the limit while another owner holds the key
-	forStore time.Duration // the limit while the store fails
-	backOff  *backoff.ExponentialBackOff
+	ctx        context.Context
+	closing    <-chan struct{}
+	stop       <-chan struct{} // the subscriber is shutting down
+	began      time.Time
+	forOwner   time.Duration // the limit while another owner holds the key
+	forStore   time.Duration // the limit while the store fails
+	forMessage bool
+	backOff    *backoff.ExponentialBackOff
 }
 
 // newBackOff starts low, as most handlers are quick, and levels off at a rate
@@ -31,11 +32,13 @@ func newBackOff() *backoff.ExponentialBackOff {
 	}
 }
 
-// cancelled returns a channel that interrupts a claim in flight. A context
-// that has already ended does not: Watermill's Timeout leaves one on a message
-// that Retry then hands in again, and that retry must run.
+// cancelled returns a channel that interrupts a claim in flight, or nil.
+//
+// For a message, only a deadline does: shutdown can wait for one store call. Nor
+// does one that has passed. Watermill's Timeout leaves it on a message that
+// Retry then hands in again, and that retry must run.
 func (w *waiter) cancelled() <-chan struct{} {
-	if w.ctx.Err() != nil {
+	if _, timed := w.ctx.Deadline(); w.forMessage && (!timed || w.ctx.Err() != nil) {
 		return nil
 	}
 	return w.ctx.Done()

@@ -128,7 +128,7 @@ func (in *Inbox) insert(ctx context.Context, tx *sql.Tx, units []*unit, stamp in
 	var writer, left int64
 	var expired [][]byte
 	again = slices.Clone(units)
-	err = t.Query("SELECT id, stamp, expires_at - ", t.Now, ", data FROM dedup_inbox").WhereID(ids.Bytes).Add(t.Latest).Each(ctx, tx, func() {
+	err = t.Select("id, stamp, expires_at - "+t.Now+", data", "dedup_inbox", ids.Bytes).Add(t.Latest).Each(ctx, tx, func() {
 		i, _ := slices.BinarySearchFunc(ids.Bytes, []byte(id), bytes.Compare)
 		u := units[i]
 		if u.fresh = writer == stamp; !u.fresh && left <= 0 {

@@ -39,7 +39,7 @@ type Store struct {
 
 	mu      sync.Mutex
 	entries map[dedup.ID]*entry
-	queue   expiryQueue
+	queues  [2]expiryQueue // claims apart from done records, which they would all have to overtake
 	bytes   int
 }
 
@@ -66,8 +66,10 @@ func (s *Store) Apply(_ context.Context, ops []dedup.Op) ([]dedup.Reply, error) 
 }
 
 func (s *Store) apply(op dedup.Op, now time.Duration) dedup.Reply {
-	for n := 0; len(s.queue) > 0 && s.queue[0].expires <= now && (n < sweepPerOp || s.full()); n++ {
-		s.remove(s.queue[0])
+	for i := range s.queues {
+		for q, n := &s.queues[i], 0; len(*q) > 0 && (*q)[0].expires <= now && (n < sweepPerOp || s.full()); n++ {
+			s.remove((*q)[0])
+		}
 	}
 	var found dedup.Record
 	e := s.entries[op.ID]
@@ -78,34 +80,33 @@ func (s *Store) apply(op dedup.Op, now time.Duration) dedup.Reply {
 	reply, next := transition.Apply(found, op)
 	switch {
 	case !reply.Applied:
+		return reply
 	case next.State == dedup.Absent:
 		s.remove(e)
+		return reply
 	case e != nil:
-		s.write(e, next, now)
-		heap.Fix(&s.queue, e.index)
+		heap.Remove(s.queueOf(e), e.index)
 	case s.full():
 		return dedup.Reply{Err: ErrFull}
 	default:
 		e = &entry{id: op.ID}
 		s.entries[op.ID] = e
 		s.bytes += len(op.ID.Key)
-		s.write(e, next, now)
-		heap.Push(&s.queue, e)
 	}
+	s.bytes += len(next.Data) - len(e.data)
+	e.state, e.owner, e.data, e.expires = next.State, next.Owner, next.Data, now+next.TTL
+	heap.Push(s.queueOf(e), e)
 	return reply
 }
+
+func (s *Store) queueOf(e *entry) *expiryQueue { return &s.queues[e.state-dedup.Claimed] }
 
 func (s *Store) full() bool {
 	return len(s.entries) >= s.config.MaxKeys || s.bytes >= s.config.MaxBytes
 }
 
-func (s *Store) write(e *entry, r dedup.Record, now time.Duration) {
-	s.bytes += len(r.Data) - len(e.data)
-	e.state, e.owner, e.data, e.expires = r.State, r.Owner, r.Data, now+r.TTL
-}
-
 func (s *Store) remove(e *entry) {
-	heap.Remove(&s.queue, e.index)
+	heap.Remove(s.queueOf(e), e.index)
 	delete(s.entries, e.id)
 	s.bytes -= len(e.id.Key) + len(e.data)
 }

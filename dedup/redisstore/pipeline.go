@@ -66,20 +66,20 @@ func (s *Store) applyOn(ctx context.Context, server redis.UniversalClient, steps
 func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []step) {
 	commands := make([]command, 0, len(steps))
 	gather := !r.store.sharded.Load()
-	var gathered []step
+	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
 		case verb == dedup.Claim && !step.alone:
 			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
-		case gather && !step.alone && verb != dedup.Read && verb != dedup.Forget:
-			gathered = append(gathered, step)
+		case gather && !step.alone && verb != dedup.Forget:
+			groups = join(groups, step, len(steps)-i)
 		default:
 			commands = append(commands, r.script(ctx, steps[i:i+1]))
 		}
 	}
-	if len(gathered) > 0 {
-		commands = append(commands, r.script(ctx, gathered))
+	for _, group := range groups {
+		commands = append(commands, r.script(ctx, group))
 	}
 
 	unreplicated := r.send(ctx, server, commands)
@@ -96,6 +96,20 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 			*step.reply = dedup.Reply{Err: unreplicated}
 		}
 	}
+}
+
+// join adds s to the group with its verb and TTL. A new group has room for most.
+func join(groups [][]step, s step, most int) [][]step {
+	for i, group := range groups {
+		if first := group[0].op; first.Verb == s.op.Verb && first.TTL == s.op.TTL {
+			groups[i] = append(group, s)
+			return groups
+		}
+	}
+	if len(groups) > 0 {
+		most = 1
+	}
+	return append(groups, append(make([]step, 0, most), s))
 }
 
 // send leaves each command's result in it. It returns an error if too few
@@ -133,15 +147,15 @@ func (r *round) send(ctx context.Context, server redis.UniversalClient, commands
 }
 
 func (r *round) script(ctx context.Context, steps []step) command {
-	args := make([]any, 3+len(steps), 3+5*len(steps))
+	args := make([]any, 3+len(steps), 5+3*len(steps))
+	args = append(args, verbNames[steps[0].op.Verb], millis(steps[0].op.TTL))
 	args[0], args[1], args[2] = "evalsha", scriptHash, len(steps)
 	if r.sendSource {
 		args[0], args[1] = "eval", scriptSource
 	}
 	for i, step := range steps {
-		op := step.op
 		args[3+i] = step.key
-		args = append(args, verbNames[op.Verb], encode(claimedTag, op.Owner, nil), millis(op.TTL), valueOf(op))
+		args = append(args, encode(claimedTag, step.op.Owner, nil), valueOf(step.op))
 	}
 	cmd := redis.NewSliceCmd(ctx, args...)
 	cmd.SetFirstKeyPos(3)
@@ -166,6 +180,10 @@ func (r *round) readClaim(cmd *redis.StringCmd, s step) {
 func (r *round) readScript(cmd *redis.SliceCmd, steps []step) {
 	results, err := cmd.Result()
 	switch {
+	case err == nil:
+		if len(results) != len(steps) {
+			err = errUnexpected
+		}
 	case redis.HasErrorPrefix(err, "NOSCRIPT"):
 		r.sendSource = true
 		r.again = append(r.again, steps...)
@@ -174,13 +192,11 @@ func (r *round) readScript(cmd *redis.SliceCmd, steps []step) {
 		r.store.sharded.Store(true) // a cluster behind one address
 		r.again = append(r.again, steps...)
 		return
-	case err == nil && len(results) != len(steps):
-		err = errUnexpected
 	}
 	for i, s := range steps {
 		if err != nil {
 			*s.reply = dedup.Reply{Err: describe(err)}
-		} else if *s.reply = replyOf(results[i]); !s.reply.Applied && s.reply.Err == nil && len(steps) > 1 {
+		} else if *s.reply = replyOf(results[i]); !s.reply.Applied && s.reply.Err == nil && s.reply.Record.State == dedup.Absent && len(steps) > 1 {
 			r.repeatAlone(s)
 		}
 	}

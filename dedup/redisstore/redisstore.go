@@ -66,6 +66,13 @@ func New(client redis.UniversalClient, config Config) *Store {
 // Validate reports a mistake in what [New] was given. [dedup.New] calls it.
 func (s *Store) Validate() error { return s.invalid }
 
+// Bounded reports whether the client's own timeouts end a call to a server that hangs.
+func (s *Store) Bounded() bool {
+	short := func(timeout time.Duration) bool { return timeout > 0 && timeout <= 5*time.Second }
+	client, ok := s.client.(*redis.Client)
+	return ok && short(client.Options().ReadTimeout) && short(client.Options().WriteTimeout)
+}
+
 // Apply implements [dedup.Store].
 func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
 	if err := cmp.Or(s.invalid, s.checkRing()); err != nil {

@@ -33,8 +33,8 @@ func encode(tag string, owner dedup.Owner, data []byte) string {
 	return value.String()
 }
 
-// valueOf returns what op would write, if anything.
-func valueOf(op *dedup.Op) string {
+// valueOf returns what op would write, if anything, as a command's argument.
+func valueOf(op *dedup.Op) any {
 	switch {
 	case op.Verb == dedup.Claim:
 		return encode(claimedTag, op.Owner, op.Data)

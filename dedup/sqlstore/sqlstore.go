@@ -73,11 +73,10 @@ func (s *Store) Close() error {
 
 // row is one record, and the operations of a batch that name it.
 type row struct {
-	id      []byte
-	ops     []int // indexes into the batch
-	stamp   int64 // as read; zero if there was no row
-	record  dedup.Record
-	expires int64
+	id     []byte
+	ops    []int // indexes into the batch
+	stamp  int64 // as read; zero if there was no row
+	record dedup.Record
 }
 
 // Apply implements [dedup.Store]. It reads every row in one statement, decides
@@ -92,11 +91,10 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 			break
 		}
 		err = sqldb.Retry(ctx, func() error {
-			now, err := s.read(ctx, rows)
-			if err != nil {
+			if err := s.read(ctx, rows); err != nil {
 				return err
 			}
-			rows = slices.DeleteFunc(rows, func(r *row) bool { return !r.decide(ops, replies, now) })
+			rows = slices.DeleteFunc(rows, func(r *row) bool { return !r.decide(ops, replies) })
 			written, err := s.write(ctx, rows)
 			rows = slices.DeleteFunc(rows, func(r *row) bool { return written[string(r.id)] })
 			return err
@@ -127,14 +125,11 @@ func rowsOf(ops []dedup.Op) []*row {
 
 // decide applies the row's operations to it, and reports whether it changed. A
 // deleted record stays as an expired row, so that its stamp still guards it.
-func (r *row) decide(ops []dedup.Op, replies []dedup.Reply, now int64) (changed bool) {
-	if r.record.TTL = time.Duration(r.expires-now) * time.Millisecond; r.expires <= now {
-		r.record = dedup.Record{}
-	}
+func (r *row) decide(ops []dedup.Op, replies []dedup.Reply) (changed bool) {
 	for _, i := range r.ops {
 		var next dedup.Record
 		if replies[i], next = transition.Apply(r.record, ops[i]); replies[i].Applied {
-			r.record, r.expires, changed = next, now+int64((next.TTL+time.Millisecond-1)/time.Millisecond), true
+			r.record, changed = next, true
 		}
 	}
 	return changed

@@ -5,13 +5,14 @@ import (
 	"context"
 	"database/sql"
 	"slices"
+	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
 const (
-	insertRecords = "INSERT INTO dedup_records (id, stamp, prior, state, owner, expires_at, data)"
+	intoRecords = " INTO dedup_records (id, stamp, prior, state, owner, expires_at, data)"
 
 	// A row is replaced only if its stamp is still the one that was read, which
 	// the new row carries as prior.
@@ -36,54 +37,36 @@ func idsOf(rows []*row) [][]byte {
 	return ids
 }
 
-// read fills rows, which are sorted, and returns the database's time.
-func (s *Store) read(ctx context.Context, rows []*row) (now int64, err error) {
+// read fills rows, which are sorted. An expired row keeps only its stamp.
+func (s *Store) read(ctx context.Context, rows []*row) error {
 	for _, r := range rows {
 		*r = row{id: r.id, ops: r.ops}
 	}
 	var id, owner sql.RawBytes
 	var data []byte
-	var stamp, state, expires int64
-	err = s.table.Query("SELECT id, stamp, state, owner, expires_at, data FROM dedup_records").WhereID(idsOf(rows)).
-		Add(" UNION ALL SELECT NULL, 0, 0, NULL, ", s.table.Now, ", NULL").
-		Each(ctx, s.table.DB, func() {
-			i, found := slices.BinarySearchFunc(rows, []byte(id), func(r *row, id []byte) int { return bytes.Compare(r.id, id) })
-			if !found {
-				now = expires
-				return
-			}
-			r := rows[i]
-			r.stamp, r.expires, r.record = stamp, expires, dedup.Record{State: dedup.State(state), Data: data}
+	var stamp, state, left int64
+	return s.table.Select("id, stamp, state, owner, expires_at - "+s.table.Now+", data", "dedup_records", idsOf(rows)).Each(ctx, s.table.DB, func() {
+		i, _ := slices.BinarySearchFunc(rows, []byte(id), func(r *row, id []byte) int { return bytes.Compare(r.id, id) })
+		r := rows[i]
+		if r.stamp = stamp; left > 0 && dedup.State(state) != dedup.Absent {
+			r.record = dedup.Record{State: dedup.State(state), Data: data, TTL: time.Duration(left) * time.Millisecond}
 			copy(r.record.Owner[:], owner)
-		}, &id, &stamp, &state, &owner, &expires, &data)
-	return now, err
+		}
+	}, &id, &stamp, &state, &owner, &left, &data)
 }
 
 // write writes rows, and returns the IDs of those that nobody else had written first.
 func (s *Store) write(ctx context.Context, rows []*row) (map[string]bool, error) {
-	if len(rows) == 0 {
-		return nil, nil
-	}
-	stamp, ids := sqldb.NewStamp(), idsOf(rows)
-	var stamps, priors, states, owners, expiries, data sqldb.Column
-	for _, r := range rows {
-		stamps.Ints = append(stamps.Ints, stamp)
-		priors.Ints = append(priors.Ints, r.stamp)
-		states.Ints = append(states.Ints, int64(r.record.State))
-		expiries.Ints = append(expiries.Ints, r.expires)
-		data.Bytes = append(data.Bytes, r.record.Data)
-		if owners.Bytes = append(owners.Bytes, nil); r.record.Owner != (dedup.Owner{}) {
-			owners.Bytes[len(owners.Bytes)-1] = r.record.Owner[:]
-		}
-	}
-	insert := s.table.Query(insertRecords).Rows(sqldb.Column{Bytes: ids}, stamps, priors, states, owners, expiries, data)
-
 	var won [][]byte
 	var err error
-	if s.table.Upserts {
-		won, err = insert.Add(replaceReturning).IDs(ctx, s.table.DB)
-	} else {
-		won, err = s.writeAndReadBack(ctx, insert.Add(replaceMySQL), ids, stamp)
+	switch stamp := sqldb.NewStamp(); {
+	case len(rows) == 0:
+	case s.table.Upserts:
+		won, err = s.insert("INSERT", rows, stamp).Add(replaceReturning).IDs(ctx, s.table.DB)
+	case len(rows) == 1:
+		won, err = s.writeAllMySQL(ctx, s.table.DB, rows, stamp)
+	default:
+		won, err = s.writeAndReadBack(ctx, rows, stamp)
 	}
 	if err != nil {
 		return nil, err
@@ -95,24 +78,60 @@ func (s *Store) write(ctx context.Context, rows []*row) (map[string]bool, error)
 	return written, nil
 }
 
-// writeAndReadBack is for MySQL, whose row count depends on clientFoundRows and
-// names no rows. The write's locks keep the rows as they are until they are read.
-func (s *Store) writeAndReadBack(ctx context.Context, write *sqldb.Query, ids [][]byte, stamp int64) (won [][]byte, err error) {
+func (s *Store) insert(verb string, rows []*row, stamp int64) *sqldb.Query {
+	var stamps, priors, states, owners, data sqldb.Column
+	ttls := sqldb.Column{FromNow: true}
+	for _, r := range rows {
+		var owner []byte
+		if r.record.Owner != (dedup.Owner{}) {
+			owner = r.record.Owner[:]
+		}
+		stamps.Ints = append(stamps.Ints, stamp)
+		priors.Ints = append(priors.Ints, r.stamp)
+		states.Ints = append(states.Ints, int64(r.record.State))
+		owners.Bytes = append(owners.Bytes, owner)
+		ttls.Ints = append(ttls.Ints, (r.record.TTL + time.Millisecond - 1).Milliseconds())
+		data.Bytes = append(data.Bytes, r.record.Data)
+	}
+	return s.table.Query(verb, intoRecords).Rows(sqldb.Column{Bytes: idsOf(rows)}, stamps, priors, states, owners, ttls, data)
+}
+
+// writeAllMySQL returns the rows' IDs if it is sure to have written them all.
+// MySQL's row count names no rows, and depends on clientFoundRows; but under
+// either setting, only success counts one for each new row, or two for each old.
+func (s *Store) writeAllMySQL(ctx context.Context, conn sqldb.Conn, rows []*row, stamp int64) (won [][]byte, err error) {
+	fresh := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.stamp != 0 })
+	old := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.stamp == 0 })
+	var inserted, replaced int
+	if len(fresh) > 0 {
+		inserted, err = s.insert(s.table.InsertNew, fresh, stamp).Exec(ctx, conn)
+	}
+	if len(old) > 0 && err == nil {
+		replaced, err = s.insert("INSERT", old, stamp).Add(replaceMySQL).Exec(ctx, conn)
+	}
+	if err != nil || inserted != len(fresh) || replaced != 2*len(old) {
+		return nil, err
+	}
+	return idsOf(rows), nil
+}
+
+// writeAndReadBack writes in a transaction, whose locks keep the rows as they
+// are in case it must read which of them are its own.
+func (s *Store) writeAndReadBack(ctx context.Context, rows []*row, stamp int64) ([][]byte, error) {
 	tx, err := s.table.DB.BeginTx(ctx, nil)
 	if err != nil {
 		return nil, err
 	}
 	defer tx.Rollback() //nolint:errcheck // nothing is left to undo after a commit
-	changed, err := write.Exec(ctx, tx)
-	if won = ids; err == nil && changed != 2*len(ids) { // two for each row means that all were replaced
+	won, err := s.writeAllMySQL(ctx, tx, rows, stamp)
+	if won == nil && err == nil {
 		var id []byte
-		var found int64
-		won = nil
-		err = s.table.Query("SELECT id, stamp FROM dedup_records").WhereID(ids).Each(ctx, tx, func() {
-			if found == stamp {
+		var writer int64
+		err = s.table.Select("id, stamp", "dedup_records", idsOf(rows)).Each(ctx, tx, func() {
+			if writer == stamp {
 				won = append(won, id)
 			}
-		}, &id, &found)
+		}, &id, &writer)
 	}
 	if err != nil {
 		return nil, err

@@ -106,7 +106,9 @@ func stockConsumer(r recipe, subscriptions, prefetch int) drainer {
 	return func(scope *testenv.Scope, queue string, args amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner {
 		config := wamqp.NewDurableQueueConfig(broker().URL())
 		config.Queue.Arguments, config.Consume.Qos.PrefetchCount = args, prefetch
-		config.Marshaler = consumer.Marshaler{} // its own fails on RabbitMQ 3's quorum queues
+		if args["x-queue-type"] == "quorum" {
+			config.Marshaler = consumer.Marshaler{} // its own fails on every delivery from RabbitMQ 3's
+		}
 		subscriber, router := must(wamqp.NewSubscriber(config, watermill.NopLogger{})), testenv.NewRouter(scope)
 		scope.Cleanup(func() { _ = subscriber.Close() })
 		router.AddMiddleware(counted, deduplicator(r))

@@ -33,7 +33,11 @@ func claimThenComplete(r recipe) message.HandlerFunc {
 
 func (b *bench) handle(callers, duplicates int, h message.HandlerFunc) func() result {
 	ids := newKeys(duplicates)
-	return b.load(callers, 1, func() { must(h(message.NewMessage(ids.next(), nil))) })
+	return func() result {
+		ctx, cancel := context.WithCancel(ctx) // as a subscriber's messages have
+		defer cancel()
+		return b.load(callers, 1, func() { must(h(message.NewMessageWithContext(ctx, ids.next(), nil))) })()
+	}
 }
 
 func guarded(scope *testenv.Scope, store backend, config dedup.Config) message.HandlerFunc {

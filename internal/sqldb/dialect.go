@@ -35,7 +35,7 @@ var dialects = map[string]*Dialect{
 		arrays: true, id: "BYTEA", blob: "BYTEA",
 	},
 	"mysql": {
-		Now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000)",
+		Now:       "CAST(@@timestamp*1000 AS SIGNED)",
 		InsertNew: "INSERT IGNORE", Latest: " LOCK IN SHARE MODE",
 		id: "VARBINARY(1040)", blob: "MEDIUMBLOB", tableSuffix: " ENGINE=InnoDB ROW_FORMAT=DYNAMIC", inlineIndex: true,
 	},

@@ -72,6 +72,17 @@ func (q *Query) WhereID(ids [][]byte) *Query {
 	return q.Add(")")
 }
 
+// Select starts a statement that reads columns of the rows with ids.
+func (d *Dialect) Select(columns, table string, ids [][]byte) *Query {
+	if d.arrays && len(ids) > 1 {
+		// One lookup for each ID. Given a list, PostgreSQL scans a young table
+		// whole, and keeps that plan as the table grows.
+		return d.Query("SELECT found.* FROM unnest(").array(Column{Bytes: ids}).
+			Add(") wanted, LATERAL (SELECT ", columns, " FROM ", table, " WHERE id = wanted LIMIT 1) found")
+	}
+	return d.Query("SELECT ", columns, " FROM ", table).WhereID(ids)
+}
+
 // Column is one column's values for many rows: Bytes or Ints.
 type Column struct {
 	Bytes [][]byte
