@@ -12,12 +12,9 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
-	"github.com/watermilldedup/watermill-dedup/dedup/storetest"
 	"github.com/watermilldedup/watermill-dedup/internal/history"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
-
-func TestConformance(t *testing.T) { storetest.Run(t, memstore.New(memstore.Config{})) }
 
 func TestLinearizable(t *testing.T) { history.Check(t, memstore.New(memstore.Config{}), nil) }
 

@@ -239,3 +239,27 @@ func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {
 		require.ErrorIs(t, do(t, guard, fmt.Sprint(i)), dedup.ErrUnavailable)
 	}
 }
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func redisAddr() string { return testenv.StartRedis(testenv.Package).Addr }
+
+// A caller who is alone talks to Redis itself, and must still get an answer.
+func TestLoneCallerOutlivesAHang(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.StartProxy(t, testenv.StartRedis(t).Addr)
+	store := redisstore.New(testenv.RedisClient(t, proxy.Addr), redisstore.Config{})
+	require.True(t, store.Bounded())
+	guard := testenv.NewGuard(t, store, dedup.Config{})
+	for i := range 5 {
+		require.NoError(t, do(t, guard, fmt.Sprint(i)))
+	}
+	proxy.Frozen.Store(true)
+	_, err := guard.Do(context.Background(), dedup.Call{Key: "a"}, nil)
+	require.ErrorIs(t, err, dedup.ErrUnavailable)
+	proxy.Frozen.Store(false)
+
+	patient := redis.NewClient(&redis.Options{Addr: proxy.Addr, ReadTimeout: -1})
+	defer patient.Close()
+	assert.False(t, redisstore.New(patient, redisstore.Config{}).Bounded())
+}

@@ -1,4 +1,9 @@
-// Package storetest checks that a [dedup.Store] keeps its contract.
+// Package storetest checks that a [dedup.Store] keeps its contract. A store's own
+// tests need one function:
+//
+//	func TestStore(t *testing.T) {
+//		storetest.Run(t, memstore.New(memstore.Config{}))
+//	}
 package storetest
 
 import (

@@ -1,0 +1,56 @@
+version: "2"
+
+linters:
+  default: standard
+  enable: [bodyclose, depguard, errorlint, gocritic, misspell, nolintlint, revive, rowserrcheck, sqlclosecheck, unconvert, unparam]
+  settings:
+    depguard:
+      rules:
+        # A program that imports only these compiles no AMQP, SQL or telemetry code.
+        core:
+          list-mode: strict
+          files:
+            - "**/dedup/*.go"
+            - "**/dedup/memstore/*.go"
+            - "**/dedup/redisstore/*.go"
+            - "**/internal/{handoff,record,redisinfo,rediskey,stableid,transition}/*.go"
+            - "!$test"
+          allow:
+            - $gostd
+            - github.com/ThreeDotsLabs/watermill/message$
+            - github.com/cenkalti/backoff/v5
+            - github.com/google/uuid
+            - github.com/hashicorp/golang-lru/v2
+            - github.com/klauspost/compress/s2
+            - github.com/redis/go-redis/v9$
+            - github.com/tidwall/gjson
+            - github.com/watermilldedup/watermill-dedup/dedup$
+            - github.com/watermilldedup/watermill-dedup/internal/handoff
+            - github.com/watermilldedup/watermill-dedup/internal/record
+            - github.com/watermilldedup/watermill-dedup/internal/redisinfo
+            - github.com/watermilldedup/watermill-dedup/internal/rediskey
+            - github.com/watermilldedup/watermill-dedup/internal/stableid
+            - github.com/watermilldedup/watermill-dedup/internal/transition
+          deny:
+            - {pkg: database/sql, desc: SQL belongs in sqlstore and inbox}
+        adapters:
+          files: ["**/consumer/*.go", "**/publisher/*.go", "**/dedup/{deduphttp,token,dedupprom,dedupotel}/*.go", "!**/examples/**", "!$test"]
+          deny:
+            - {pkg: github.com/watermilldedup/watermill-dedup/dedup/memstore, desc: adapters import no store}
+            - {pkg: github.com/watermilldedup/watermill-dedup/dedup/redisstore, desc: adapters import no store}
+            - {pkg: github.com/watermilldedup/watermill-dedup/dedup/sqlstore, desc: adapters import no store}
+        sql:
+          files: ["**/dedup/{sqlstore,inbox}/*.go", "**/internal/sqldb/*.go", "!$test"]
+          deny:
+            - {pkg: github.com/jackc, desc: the user brings the driver}
+            - {pkg: github.com/go-sql-driver, desc: the user brings the driver}
+            - {pkg: modernc.org, desc: the user brings the driver}
+  exclusions:
+    presets: [std-error-handling]
+
+formatters:
+  enable: [gofmt]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

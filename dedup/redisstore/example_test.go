@@ -1,0 +1,27 @@
+package redisstore_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
+)
+
+func Example() {
+	client := redis.NewClient(&redis.Options{Addr: redisAddr()})
+	defer client.Close()
+	guard, err := dedup.New(redisstore.New(client, redisstore.Config{}), dedup.Config{Namespace: "billing"})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer guard.Close()
+
+	ctx := context.Background()
+	_, err = guard.Do(ctx, dedup.Call{Scope: "orders", Key: "1001"}, func(context.Context) ([]byte, error) { return nil, nil })
+	fmt.Println(client.Keys(ctx, "*").Val(), err)
+	// Output: [dedup:billing:orders:1001] <nil>
+}

@@ -1,0 +1,116 @@
+package newcomer
+
+import (
+	"archive/zip"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+)
+
+const (
+	module  = "github.com/watermilldedup/watermill-dedup"
+	version = "v0.0.1"
+)
+
+// shell runs commands in a folder, with more variables.
+type shell struct {
+	t   *testing.T
+	dir string
+	env []string
+}
+
+func (s shell) run(program string, args ...string) string {
+	s.t.Helper()
+	cmd := exec.Command(program, args...)
+	cmd.Dir, cmd.Env = s.dir, append(os.Environ(), s.env...)
+	out, err := cmd.CombinedOutput()
+	require.NoError(s.t, err, "%s: %s", cmd, out)
+	return string(out)
+}
+
+func write(t *testing.T, path, text string) {
+	require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+	require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+}
+
+// release returns the working tree's files, by their paths in it.
+func release(t *testing.T) map[string]string {
+	tree := map[string]string{}
+	for path, text := range files(t, "") {
+		tree[strings.TrimPrefix(path, filepath.Clean(testenv.Root())+"/")] = text
+	}
+	delete(tree, ".git")
+	return tree
+}
+
+// fromGit publishes the tree in a local repository, which git is told stands for
+// the module's URL.
+func fromGit(t *testing.T, tree map[string]string, proxies string) []string {
+	repository := shell{t: t, dir: t.TempDir()}
+	for path, text := range tree {
+		write(t, filepath.Join(repository.dir, path), text)
+	}
+	for _, command := range []string{"init -q", "add -A", "-c user.name=test -c user.email=test@example.com commit -qm release", "tag " + version} {
+		repository.run("git", strings.Fields(command)...)
+	}
+	return []string{
+		"GOPROXY=" + proxies, "GONOPROXY=" + module, "GIT_ALLOW_PROTOCOL=file",
+		"GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + repository.dir + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module,
+	}
+}
+
+// fromZip publishes the tree as a module proxy would.
+func fromZip(t *testing.T, tree map[string]string, proxies string) []string {
+	proxy := t.TempDir()
+	var archive strings.Builder
+	entries := zip.NewWriter(&archive)
+	for path, text := range tree {
+		entry, err := entries.Create(module + "@" + version + "/" + path)
+		require.NoError(t, err)
+		_, err = entry.Write([]byte(text))
+		require.NoError(t, err)
+	}
+	require.NoError(t, entries.Close())
+	for name, text := range map[string]string{
+		"list": version, version + ".mod": tree["go.mod"], version + ".zip": archive.String(), version + ".info": fmt.Sprintf(`{"Version":%q}`, version),
+	} {
+		write(t, filepath.Join(proxy, module, "@v", name), text)
+	}
+	return []string{"GOPROXY=file://" + proxy + "," + proxies}
+}
+
+// Dependencies come from this machine's module cache, used as a proxy, so
+// nothing is fetched and the made-up version stays out of the real cache.
+func TestInstallFromOutside(t *testing.T) {
+	here, tree := shell{t: t, dir: testenv.Root()}, release(t)
+	here.run("go", "mod", "download")
+	proxies := "file://" + strings.TrimSpace(here.run("go", "env", "GOMODCACHE")) + "/cache/download"
+
+	for name, publish := range map[string]func(*testing.T, map[string]string, string) []string{"git": fromGit, "zip": fromZip} {
+		t.Run(name, func(t *testing.T) {
+			user := shell{t, t.TempDir(), append(publish(t, tree, proxies),
+				"GOMODCACHE="+t.TempDir(), "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOSUMDB=off", "GOWORK=off")}
+			write(t, filepath.Join(user.dir, "main.go"), tree["examples/router/main.go"])
+			user.run("go", "mod", "init", "shop")
+			user.run("go", "get", module+"@"+version)
+			assert.Contains(t, user.run("go", "run", "-mod=mod", "."), "charged order-1\ncharged order-2\n")
+
+			linked := user.run("go", "list", "-mod=mod", "-deps", module+"/dedup", module+"/dedup/redisstore")
+			assert.NotRegexp(t, `(?m)amqp|^database/sql$|prometheus|opentelemetry`, linked)
+
+			if name == "zip" {
+				user.env = append(user.env, "GOBIN="+user.dir)
+				user.run("go", "install", module+"/cmd/dedupctl@"+version)
+				assert.Contains(t, user.run(filepath.Join(user.dir, "dedupctl"), "--help"), "dead replay")
+			}
+		})
+	}
+}
