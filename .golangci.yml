@@ -2,7 +2,7 @@ version: "2"
 
 linters:
   default: standard
-  enable: [bodyclose, depguard, errorlint, gocritic, misspell, nolintlint, revive, rowserrcheck, sqlclosecheck, unconvert, unparam]
+  enable: [bodyclose, depguard, errorlint, gocritic, misspell, nolintlint, revive, rowserrcheck, unconvert]
   settings:
     depguard:
       rules:

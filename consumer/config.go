@@ -128,7 +128,7 @@ func (c Config) validate() error {
 
 func validateConcurrency(n int) error {
 	if n < 1 || n > maxPrefetch {
-		return fmt.Errorf("Concurrency is %d; it must be between 1 and %d", n, maxPrefetch)
+		return fmt.Errorf("the Concurrency is %d; it must be between 1 and %d", n, maxPrefetch)
 	}
 	return nil
 }

@@ -90,8 +90,10 @@ func (s *subscription) copyInTime(j *job, queue string) bool {
 	}
 	d.overdue.Add(1)
 	go func() {
-		<-result
-		d.overdue.Add(-1)
+		defer d.overdue.Add(-1)
+		if err := <-result; err != nil && !closed(s.stop) {
+			s.log.Warn("consumer: a redelivery could not be copied, and ran in place", "error", err)
+		}
 	}()
 	return false
 }

@@ -167,7 +167,7 @@ func (a *attempt) release() {
 
 // complete records the work as done, trying for as long as the lease lasts.
 // The work has happened either way, so a failure is reported, not returned.
-func (a *attempt) complete(kind record.Kind, payload []byte) (recorded bool) {
+func (a *attempt) complete(kind record.Kind, payload []byte) {
 	data := record.Body{Sum: a.sum, Kind: kind, Payload: payload}.Encode()
 	sent := time.Now()
 	reply := a.persist(a.op(Complete, a.retention, data), a.lease.expires.Sub(sent))
@@ -179,7 +179,6 @@ func (a *attempt) complete(kind record.Kind, payload []byte) (recorded bool) {
 	case kind != record.Outputs:
 		a.guard.cache.put(a.id, data, sent.Add(a.retention))
 	}
-	return reply.Applied
 }
 
 // persist performs op at least once, and again on failure until limit has

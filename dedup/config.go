@@ -34,7 +34,7 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// NoWait, as a Wait, gives up at the first sight of another owner.
+// NoWait is a Wait that gives up at the first sight of another owner.
 const NoWait time.Duration = -1
 
 const (

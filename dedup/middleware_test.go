@@ -2,6 +2,7 @@ package dedup_test
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -108,10 +109,10 @@ func TestRefusalsDoNotRunThroughADeliveryLimit(t *testing.T) {
 	} {
 		for obstacle, atLeast := range map[error]time.Duration{dedup.ErrBusy: time.Minute, dedup.ErrUnavailable: 5 * time.Minute, dedup.ErrClosed: 5 * time.Minute} {
 			simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
-				switch obstacle { //nolint:errorlint // the map's own keys
-				case dedup.ErrBusy:
+				switch {
+				case errors.Is(obstacle, dedup.ErrBusy):
 					defer r.hold(t, "a")(nil)
-				case dedup.ErrUnavailable:
+				case errors.Is(obstacle, dedup.ErrUnavailable):
 					r.store.fail()
 				default:
 					require.NoError(t, r.Close())

@@ -95,7 +95,7 @@ func (d *delivery) completeWith(outputs []*message.Message) {
 			fmt.Errorf("%w: %d bytes, and the limit is %d", ErrResultTooLarge, len(payload), MaxResult))
 		d.startRenewing()
 		d.settle = func(acked bool) {
-			d.stopRenewing()
+			_, _ = d.stopRenewing()
 			if acked {
 				d.complete(record.None, nil)
 			} else {

@@ -299,7 +299,7 @@ func TestDisconnectDoesNotTruncateTheRecord(t *testing.T) {
 	_, err = io.ReadFull(response.Body, make([]byte, 5)) // the flush came through
 	require.NoError(t, errors.Join(err, response.Body.Close()))
 	close(gone)
-	assert.True(t, s.post().body == "first"+rest) //nolint:testifylint // too long to print
+	assert.True(t, s.post().body == "first"+rest)
 	assert.EqualValues(t, 1, s.runs.Load())
 }
 

@@ -109,10 +109,10 @@ func unquote(value string) (string, bool) {
 	}
 	var text []byte
 	for i := 1; i < len(value); i++ {
-		switch c := value[i]; {
-		case c == '"':
+		switch value[i] {
+		case '"':
 			return string(text), i+1 == len(value) || value[i+1] == ';'
-		case c == '\\':
+		case '\\':
 			if i++; i == len(value) || value[i] != '"' && value[i] != '\\' {
 				return "", false
 			}

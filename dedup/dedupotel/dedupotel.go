@@ -107,7 +107,7 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) (err err
 }
 
 func (t *Tracing) start(ctx context.Context, operation, topic string, kind trace.SpanKind) (context.Context, trace.Span) {
-	return t.tracer.Start(ctx, operation+" "+topic, trace.WithSpanKind(kind), trace.WithAttributes( //nolint:spancheck // the caller ends it
+	return t.tracer.Start(ctx, operation+" "+topic, trace.WithSpanKind(kind), trace.WithAttributes(
 		attribute.String("messaging.operation.type", operation), attribute.String("messaging.destination.name", topic)))
 }
 

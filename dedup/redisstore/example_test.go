@@ -3,7 +3,6 @@ package redisstore_test
 import (
 	"context"
 	"fmt"
-	"log"
 
 	"github.com/redis/go-redis/v9"
 
@@ -16,7 +15,7 @@ func Example() {
 	defer client.Close()
 	guard, err := dedup.New(redisstore.New(client, redisstore.Config{}), dedup.Config{Namespace: "billing"})
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 	defer guard.Close()
 

@@ -68,7 +68,7 @@ func requester(scope *testenv.Scope, h http.Handler, loopback bool) func(key str
 		scope.Cleanup(server.Close)
 		target = must(url.Parse(server.URL + "/orders"))
 		send = func(r *http.Request) int {
-			response := must(transport.RoundTrip(r))
+			response := must(transport.RoundTrip(r)) //nolint:bodyclose // on the next line
 			defer response.Body.Close()
 			must(io.Copy(io.Discard, response.Body))
 			return response.StatusCode
