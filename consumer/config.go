@@ -29,7 +29,7 @@ type Config struct {
 	// Guard deduplicates every handler. The Consumer does not close it.
 	Guard *dedup.Guard
 	// Dedup adjusts the Guard's middleware. Its Scope defaults to the queue's
-	// name, and its Wait is unused: messages wait in the broker.
+	// name. It takes no Wait: messages wait in the broker.
 	Dedup dedup.MiddlewareConfig
 	// Middleware runs inside the Guard, so duplicates do not reach it.
 	Middleware []message.HandlerMiddleware
@@ -55,7 +55,8 @@ type Config struct {
 	Topology *wamqp.Config
 	// Marshaler decodes deliveries. Default [Marshaler].
 	Marshaler wamqp.Marshaler
-	// Observer is told of retried, deferred and parked messages. Default the Guard's.
+	// Observer, for a Subscriber, is told of retried, deferred and parked
+	// messages. A Consumer tells its Guard's.
 	Observer dedup.Observer
 	// Logger gets failed messages and lost connections. Default slog.Default().
 	Logger *slog.Logger
@@ -103,7 +104,7 @@ func (c Config) withDefaults() Config {
 	if c.Marshaler == nil {
 		c.Marshaler = Marshaler{}
 	}
-	if c.Observer == nil && c.Guard != nil {
+	if c.Guard != nil {
 		c.Observer = c.Guard.Observe
 	}
 	return c

@@ -35,6 +35,9 @@ func New(config Config) (*Consumer, error) {
 	if config.Guard == nil {
 		return nil, errors.New("consumer: Config.Guard is required; make one with dedup.New")
 	}
+	if config.Observer != nil {
+		return nil, errors.New("consumer: Config.Observer is for a Subscriber; give the observer to the Guard")
+	}
 	b, err := newBroker(config)
 	if err != nil {
 		return nil, err
@@ -117,6 +120,8 @@ func (c *Consumer) start() error {
 			return err
 		case c.handlers[i] == nil:
 			return fmt.Errorf("consumer: queue %q: its handler is nil", t.name())
+		case cmp.Or(q.Dedup, &c.broker.config.Dedup).Wait != 0:
+			return fmt.Errorf("consumer: queue %q: Dedup.Wait has no use, as messages wait in the broker", t.name())
 		case seen[t.name()]:
 			return fmt.Errorf("consumer: queue %q has two handlers; for both to see each message, give each a queue bound to one exchange", t.name())
 		}

@@ -51,7 +51,7 @@ type trialKey struct{}
 
 func (t *trial) Value(key any) any {
 	switch key.(type) {
-	case handoff.ContextKey:
+	case handoff.ContextKey, handoff.PeekKey:
 		return &t.note
 	case trialKey:
 		return t

@@ -3,6 +3,7 @@ package consumer
 import (
 	"context"
 	"errors"
+	"reflect"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -26,7 +27,7 @@ type Subscriber struct {
 
 // NewSubscriber checks config, which must leave out the Guard and middleware.
 func NewSubscriber(config Config) (*Subscriber, error) {
-	if config.Guard != nil || len(config.Middleware)+len(config.OuterMiddleware) > 0 {
+	if config.Guard != nil || !reflect.ValueOf(config.Dedup).IsZero() || len(config.Middleware)+len(config.OuterMiddleware) > 0 {
 		return nil, errors.New("consumer: a Subscriber runs no Guard or middleware; add them to your router")
 	}
 	b, err := newBroker(config)

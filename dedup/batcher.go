@@ -73,7 +73,9 @@ type ticket struct {
 
 func newBatcher(store Store, config Config) *batcher {
 	b := &batcher{health: &health{store: store, config: config}}
-	_, b.inProcess = store.(interface{ InProcess() })
+	if store, ok := store.(interface{ InProcess() bool }); ok {
+		b.inProcess = store.InProcess()
+	}
 	if store, ok := store.(interface{ Bounded() bool }); ok {
 		b.bounded = store.Bounded()
 	}

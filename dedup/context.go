@@ -77,3 +77,6 @@ func (c *workContext) Names() (namespace, scope, key string) {
 
 // Message implements [stableid.Work].
 func (c *workContext) Message() *message.Message { return c.message }
+
+// Retention implements [stableid.Work].
+func (c *workContext) Retention() time.Duration { return c.attempt.retention }

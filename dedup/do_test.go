@@ -317,13 +317,3 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	_, err := dedup.New(nil, dedup.Config{Namespace: "n"})
 	require.ErrorContains(t, err, "store is nil")
 }
-
-func TestPutRecordsWorkDoneElsewhere(t *testing.T) {
-	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
-		require.NoError(t, r.Put(t.Context(), keyA, []byte("imported")))
-		require.ErrorIs(t, r.Put(t.Context(), keyA, []byte("other")), dedup.ErrConflict)
-		result, err := r.Do(t.Context(), keyA, nil)
-		require.NoError(t, err)
-		assert.Equal(t, dedup.Result{Data: []byte("imported"), Replayed: true}, result)
-	})
-}

@@ -54,7 +54,7 @@ const (
 // StoreCall reports one batch sent to the store, with its Duration, Count and Err.
 const StoreCall Outcome = "store_call"
 
-// Outcomes of package inbox, which also reports Conflict.
+// Outcomes of package inbox, which also reports Conflict, Rejected and Unavailable.
 const (
 	Committed        Outcome = "committed"         // the work and its marker were committed
 	AlreadyCommitted Outcome = "already_committed" // its marker was there, so it did not run

@@ -1,7 +1,6 @@
 package dedup
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -34,23 +33,6 @@ func (g *Guard) Inspect(ctx context.Context, scope, key string) (Status, error) 
 		State: found.State, TTL: found.TTL, Result: body.Result(),
 		Size: len(found.Data), Unpublished: body.Kind == record.Outputs,
 	}, nil
-}
-
-// Put records the call's key as done, with result, without running anything: for
-// work that is known to have happened elsewhere. It returns [ErrConflict] if the
-// key is claimed or already has a result, and Inspect's errors.
-func (g *Guard) Put(ctx context.Context, call Call, result []byte) error {
-	retention := cmp.Or(call.Retention, g.config.Retention)
-	if err := validateTTLs(g.config.Lease, retention); err != nil {
-		return Permanent(err)
-	}
-	body := record.Body{Sum: record.SumOf(call.Fingerprint)}
-	body.Kind, body.Payload = record.ForResult(result)
-	reply := g.ask(ctx, Op{Verb: Complete, ID: ID{g.config.Namespace, call.Scope, call.Key}, Owner: newOwner(), TTL: retention, Data: body.Encode()})
-	if reply.Err == nil && !reply.Applied {
-		return ErrConflict
-	}
-	return reply.Err
 }
 
 // Forget deletes a record so that its work can run again, and reports whether

@@ -125,7 +125,7 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	case errors.Is(err, errPoisoned):
 		return outputs, nil
 	case err != nil:
-		return nil, handBack(msg, err, !IsPermanent(err) && (a.lostToStore() || errors.As(err, new(handoff.Blameless))))
+		return nil, handoff.HandBack(msg, err, !IsPermanent(err) && (a.lostToStore() || errors.As(err, new(handoff.Blameless))))
 	case len(outputs) > 0:
 		d.completeWith(outputs)
 	default:

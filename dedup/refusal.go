@@ -15,7 +15,6 @@ import (
 // a quorum queue drops a message at its 21st return; twenty holds must outlast
 // a dead owner's lease, or a long outage.
 const (
-	minHold       = time.Second
 	maxOutageHold = 20 * time.Second
 	holdsPerLease = 8
 )
@@ -25,17 +24,7 @@ func (m *guarded) refuse(msg *message.Message, arrived time.Time, err error) err
 	if handoff.From(msg.Context()) == nil { // that subscriber has the broker hold it
 		m.hold(msg.Context(), arrived, err)
 	}
-	return handBack(msg, err, !IsPermanent(err))
-}
-
-// handBack tells the subscriber why msg failed. A blameless message is nacked
-// now, or an outer PoisonQueue would turn the error into an ack.
-func handBack(msg *message.Message, err error, blameless bool) error {
-	handoff.From(msg.Context()).Fail(err, blameless)
-	if blameless {
-		msg.Nack()
-	}
-	return err
+	return handoff.HandBack(msg, err, !IsPermanent(err))
 }
 
 func (m *guarded) hold(ctx context.Context, arrived time.Time, err error) {
@@ -50,7 +39,7 @@ func (m *guarded) hold(ctx context.Context, arrived time.Time, err error) {
 		hold, closing = min(time.Since(g.closedAt), maxOutageHold), nil
 	}
 	select {
-	case <-time.After(minHold - time.Since(arrived)):
+	case <-time.After(handoff.MinHold - time.Since(arrived)):
 	case <-closing:
 	}
 

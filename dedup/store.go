@@ -14,7 +14,7 @@ import (
 //	Validate() error  lets New refuse a store that was set up wrongly
 //	Bounded() bool    promises that Apply returns within seconds of its context's
 //	                  end, so that a lone caller may call it directly
-//	InProcess()       promises that Apply never blocks, so that every caller may
+//	InProcess() bool  promises that Apply never blocks, so that every caller may
 type Store interface {
 	// Apply performs ops and returns one reply for each, in the same order.
 	//

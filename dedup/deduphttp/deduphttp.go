@@ -19,8 +19,7 @@ import (
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
-	"github.com/watermilldedup/watermill-dedup/internal/problem"
+	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 // Config sets up the middleware. Only Caller is required.
@@ -38,7 +37,7 @@ type Config struct {
 	// Lease and Retention override the Guard's.
 	Lease, Retention time.Duration
 	// MaxBody is the largest request body. Default 1 MiB.
-	MaxBody int64
+	MaxBody int
 	// MaxResponse is the largest response body that is stored, at most 7 MiB. A
 	// larger one still never runs twice. Default 1 MiB.
 	MaxResponse int
@@ -100,6 +99,11 @@ func New(guard *dedup.Guard, config Config) (func(http.Handler) http.Handler, er
 	}, nil
 }
 
+// Inbox is what [NewTx] needs of an *inbox.Inbox.
+type Inbox interface {
+	Do(ctx context.Context, call dedup.Call, fn func(context.Context, *sql.Tx) ([]byte, error)) (dedup.Result, error)
+}
+
 // TxHandler is an HTTP handler that works in a transaction. An error rolls it
 // back and gives a 500, or another run after a deadlock.
 type TxHandler func(w http.ResponseWriter, r *http.Request, tx *sql.Tx) error
@@ -107,11 +111,11 @@ type TxHandler func(w http.ResponseWriter, r *http.Request, tx *sql.Tx) error
 // NewTx returns a handler that commits handler's writes, the key and the response
 // in one transaction of in, so that no crash can separate them. A status that is
 // not kept rolls back. Nothing is sent before the commit, so Flush does nothing,
-// and a concurrent retry waits for the first request in place of a 409. Every
-// request needs a key, whatever its method.
-func NewTx(in *inbox.Inbox, config Config, handler TxHandler) (http.Handler, error) {
-	if in == nil || handler == nil || config.AllowKeyless {
-		return nil, errors.New("deduphttp: NewTx needs an inbox and a handler, and cannot allow keyless requests")
+// and a concurrent retry waits for the first request, within the inbox's Timeout,
+// in place of a 409. Every request needs a key, whatever its method.
+func NewTx(in Inbox, config Config, handler TxHandler) (http.Handler, error) {
+	if in == nil || handler == nil || config.AllowKeyless || config.Wait != 0 || config.Lease != 0 {
+		return nil, errors.New("deduphttp: NewTx needs an inbox and a handler, and has no use for AllowKeyless, Wait or Lease")
 	}
 	if err := config.prepare(); err != nil {
 		return nil, err
@@ -130,7 +134,7 @@ func NewTx(in *inbox.Inbox, config Config, handler TxHandler) (http.Handler, err
 }
 
 func (c *Config) unguarded(r *http.Request) bool {
-	return !problem.Unsafe(r.Method) || c.AllowKeyless && len(r.Header[keyHeader])+len(r.Header[oldKeyHeader]) == 0
+	return !web.Unsafe(r.Method) || c.AllowKeyless && len(r.Header[keyHeader])+len(r.Header[oldKeyHeader]) == 0
 }
 
 // errNotKept makes the Guard release a key whose response is not to be stored.
@@ -143,12 +147,9 @@ func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.C
 		refusal.Write(w)
 		return
 	}
-	ctx := context.WithoutCancel(r.Context())
-	if deadline, ok := r.Context().Deadline(); ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
-		defer cancel()
-	}
+	ctx, cancel := web.Detach(r)
+	defer cancel()
+	defer x.removeUploads()
 
 	result, err := do(ctx, x)
 	if err == nil && result.Replayed {
@@ -158,7 +159,7 @@ func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.C
 		return
 	}
 	if err != nil {
-		p := problem.Of(err)
+		p := web.ProblemOf(err)
 		if p.Status == http.StatusInternalServerError {
 			c.Logger.ErrorContext(ctx, "deduphttp: a request failed", "scope", c.Scope, "key", x.call.Key, "error", err)
 		}

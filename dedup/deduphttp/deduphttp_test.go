@@ -303,6 +303,42 @@ func TestDisconnectDoesNotTruncateTheRecord(t *testing.T) {
 	assert.EqualValues(t, 1, s.runs.Load())
 }
 
+func TestHandlerThatGivesUpIsNotASuccess(t *testing.T) {
+	var patient atomic.Bool
+	s := serve(t, deduphttp.Config{}, func(w http.ResponseWriter, r *http.Request) {
+		if !patient.Swap(true) {
+			<-r.Context().Done()
+			return
+		}
+		echo(w, r)
+	}, func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			ctx, cancel := context.WithTimeout(r.Context(), time.Second)
+			defer cancel()
+			next.ServeHTTP(w, r.WithContext(ctx))
+		})
+	})
+	assertProblem(t, s.post(), 503, "interrupted")
+	assert.Equal(t, 201, s.post().status)
+}
+
+func TestBodyReadByOuterMiddleware(t *testing.T) {
+	s := serve(t, deduphttp.Config{Logger: new(testenv.Log).Logger()}, echo, func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			_ = r.ParseForm()
+			if n, _ := io.Copy(io.Discard, r.Body); n > 0 {
+				r.ContentLength = n
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+	form := []string{"Content-Type", "application/x-www-form-urlencoded"}
+	assert.Equal(t, 201, s.do("POST /orders", "amount=1", form...).status)
+	assert.True(t, s.do("POST /orders", "amount=1", form...).replayed())
+	assertProblem(t, s.do("POST /orders", "amount=999", form...), 422, "key_reused")
+	assertProblem(t, s.do("POST /other", "not a form"), 500, "internal")
+}
+
 func TestHijackedRequestNeverRunsTwice(t *testing.T) {
 	s := serve(t, deduphttp.Config{Wait: time.Minute}, func(w http.ResponseWriter, _ *http.Request) {
 		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(t, err) {

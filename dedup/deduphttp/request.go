@@ -7,14 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/problem"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
+	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 const (
@@ -32,35 +34,57 @@ type exchange struct {
 	r        *http.Request
 	body     []byte
 	call     dedup.Call
+	inner    *http.Request // the handler's copy of r
 	recorder *recorder
 }
 
-func (c *Config) read(w http.ResponseWriter, r *http.Request) (*exchange, *problem.Problem) {
+func (c *Config) read(w http.ResponseWriter, r *http.Request) (*exchange, *web.Problem) {
 	key, refusal := keyOf(r.Header)
 	if refusal != nil {
 		return nil, refusal
 	}
 	caller := c.Caller(r)
 	if caller == "" {
-		return nil, &problem.NoCaller
+		return nil, &web.NoCaller
 	}
 
 	// The fingerprint is the query and then the body, in one buffer.
 	content := record.AppendField(make([]byte, 0, len(r.URL.RawQuery)+int(min(max(r.ContentLength, 0), maxPresize))+bytes.MinRead+8), r.URL.RawQuery)
 	buffer, err := bytes.NewBuffer(content), error(nil)
-	if r.Body != nil && r.ContentLength <= c.MaxBody {
-		_, err = buffer.ReadFrom(http.MaxBytesReader(w, r.Body, c.MaxBody))
+	if r.Body != nil && r.ContentLength <= int64(c.MaxBody) {
+		_, err = buffer.ReadFrom(http.MaxBytesReader(w, r.Body, int64(c.MaxBody)))
 	}
-	if r.ContentLength > c.MaxBody || err != nil && errors.As(err, new(*http.MaxBytesError)) {
-		return nil, &problem.Problem{Status: http.StatusRequestEntityTooLarge, Code: "body_too_large", Detail: fmt.Sprintf("The body may have at most %d bytes.", c.MaxBody)}
+	if r.ContentLength > int64(c.MaxBody) || err != nil && errors.As(err, new(*http.MaxBytesError)) {
+		return nil, &web.Problem{Status: http.StatusRequestEntityTooLarge, Code: "body_too_large", Detail: fmt.Sprintf("The body may have at most %d bytes.", c.MaxBody)}
 	} else if err != nil {
-		return nil, &problem.Problem{Status: http.StatusBadRequest, Code: "body_unreadable", Detail: "The body was cut short."}
+		return nil, &web.Problem{Status: http.StatusBadRequest, Code: "body_unreadable", Detail: "The body was cut short."}
 	}
 
-	return &exchange{config: c, w: w, r: r, body: buffer.Bytes()[len(content):], call: dedup.Call{
+	body := buffer.Bytes()[len(content):buffer.Len():buffer.Len()]
+	if len(body) == 0 && r.ContentLength != 0 && !appendForm(buffer, r) && r.ContentLength > 0 {
+		c.Logger.ErrorContext(r.Context(), "deduphttp: outer middleware has read the body, so it cannot be fingerprinted; put the body back", "scope", c.Scope)
+		return nil, new(web.ProblemOf(nil))
+	}
+
+	return &exchange{config: c, w: w, r: r, body: body, call: dedup.Call{
 		Scope: c.Scope, Key: RecordKey(caller, r.Method, pathOf(r), key), Fingerprint: buffer.Bytes(),
 		Lease: c.Lease, Retention: c.Retention, Wait: cmp.Or(c.Wait, dedup.NoWait),
 	}}, nil
+}
+
+// appendForm stands in for a body that outer middleware has parsed as a form, and
+// reports whether there was one. Of a file, only the name and size count.
+func appendForm(content *bytes.Buffer, r *http.Request) bool {
+	content.WriteString(r.PostForm.Encode())
+	if r.MultipartForm == nil {
+		return len(r.PostForm) > 0
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.MultipartForm.File)) {
+		for _, file := range r.MultipartForm.File[name] {
+			fmt.Fprintf(content, "%q%q%d", name, file.Filename, file.Size)
+		}
+	}
+	return true
 }
 
 // RecordKey returns the key under which a request is recorded, for
@@ -77,9 +101,9 @@ func pathOf(r *http.Request) string {
 	return r.URL.EscapedPath()
 }
 
-func keyOf(header http.Header) (key string, refusal *problem.Problem) {
-	invalid := func(detail string) (string, *problem.Problem) {
-		return "", &problem.Problem{Status: http.StatusBadRequest, Code: "key_invalid", Detail: "The Idempotency-Key " + detail}
+func keyOf(header http.Header) (key string, refusal *web.Problem) {
+	invalid := func(detail string) (string, *web.Problem) {
+		return "", &web.Problem{Status: http.StatusBadRequest, Code: "key_invalid", Detail: "The Idempotency-Key " + detail}
 	}
 	for _, name := range [...]string{keyHeader, oldKeyHeader} {
 		for _, value := range header[name] {
@@ -96,7 +120,7 @@ func keyOf(header http.Header) (key string, refusal *problem.Problem) {
 		}
 	}
 	if key == "" {
-		return "", &problem.Problem{Status: http.StatusBadRequest, Code: "key_missing", Detail: "This request needs an Idempotency-Key header."}
+		return "", &web.Problem{Status: http.StatusBadRequest, Code: "key_missing", Detail: "This request needs an Idempotency-Key header."}
 	}
 	return key, nil
 }
@@ -125,7 +149,9 @@ func unquote(value string) (string, bool) {
 // begin returns what a handler is called with. Each call starts afresh. If live
 // is set, the handler may send before it has finished.
 func (x *exchange) begin(ctx context.Context, live bool) (http.ResponseWriter, *http.Request) {
+	x.removeUploads()
 	r := x.r.WithContext(ctx)
+	x.inner = r
 	r.Body = io.NopCloser(bytes.NewReader(x.body))
 	// Compression inside is held to gzip, which a replay can undo for a client
 	// that turns out not to take it.
@@ -141,8 +167,17 @@ func (x *exchange) begin(ctx context.Context, live bool) (http.ResponseWriter, *
 	return x.recorder, r
 }
 
-// result returns the response to store, or errNotKept.
+func (x *exchange) removeUploads() {
+	if x.inner != nil {
+		web.RemoveUploads(x.inner, x.r)
+	}
+}
+
+// result returns the response to store, or an error that releases the key.
 func (x *exchange) result() ([]byte, error) {
+	if x.recorder.status == 0 && !x.recorder.hijacked && x.inner.Context().Err() != nil {
+		return nil, web.ErrGaveUp
+	}
 	response := x.recorder.recorded()
 	if !x.config.Keep(response.status) {
 		return nil, errNotKept

@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/problem"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
+	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 const responseVersion = 1
@@ -91,7 +91,7 @@ func replay(w http.ResponseWriter, request *http.Request, data []byte) error {
 	}
 	maps.Copy(w.Header(), r.header)
 	if r.dropped {
-		problem.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
+		web.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
 			"The request was already processed, with status %d, and was not run again. Its response was too large to store.", r.status)}.Write(w)
 		return nil
 	}

@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -23,6 +24,7 @@ const batchLines = 2
 //
 // If fn fails or panics, the batch is rolled back and tried again in halves,
 // until the error belongs to one message. The others are committed.
+// Each message's own context has its dedup.StableKey; ctx has none.
 func (in *Inbox) BatchHandler(fn func(ctx context.Context, messages []*message.Message, tx *sql.Tx) error) message.NoPublishHandlerFunc {
 	return in.handler((&gatherer{inbox: in, fn: fn}).submit)
 }
@@ -41,6 +43,7 @@ type gatherer struct {
 type entry struct {
 	unit   *unit
 	result chan error
+	giveUp func() // set once it is in a batch
 }
 
 func (g *gatherer) submit(ctx context.Context, u *unit) error {
@@ -67,6 +70,7 @@ func (g *gatherer) submit(ctx context.Context, u *unit) error {
 	if i >= 0 {
 		return context.Cause(ctx)
 	}
+	e.giveUp()
 	return <-e.result // its transaction is under way, and is others' too
 }
 
@@ -80,20 +84,32 @@ func (g *gatherer) drain() {
 			g.mu.Unlock()
 			return
 		}
+		// One deadline covers the batch and its halves. It ends sooner if every caller gives up.
+		ctx, cancel := context.WithTimeout(context.Background(), g.inbox.config.Timeout)
+		var gone atomic.Int64
+		giveUp := func() {
+			if gone.Add(1) == int64(n) {
+				cancel()
+			}
+		}
+		for _, e := range batch {
+			e.giveUp = giveUp
+		}
 		g.mu.Unlock()
-		g.run(batch)
+		g.run(ctx, batch)
+		cancel()
 	}
 }
 
-func (g *gatherer) run(batch []*entry) {
+func (g *gatherer) run(ctx context.Context, batch []*entry) {
 	units := make([]*unit, len(batch))
 	for i, e := range batch {
 		units[i] = e.unit
 	}
-	err := g.inbox.transact(context.Background(), units, g.call)
-	if err != nil && len(batch) > 1 && !unstarted(err) {
-		g.run(batch[:len(batch)/2])
-		g.run(batch[len(batch)/2:])
+	err := g.inbox.transact(ctx, units, g.call)
+	if err != nil && len(batch) > 1 && !unstarted(err) && ctx.Err() == nil {
+		g.run(ctx, batch[:len(batch)/2])
+		g.run(ctx, batch[len(batch)/2:])
 		return
 	}
 	for _, e := range batch {

@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"time"
@@ -13,9 +14,14 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
-// outageHold is how long a message waits for an unreachable database before it
-// is handed back, so that an outage does not spin its queue.
-const outageHold = 10 * time.Second
+// With returns the same Inbox, but with the Scope, Key, ComparePayload and
+// Retention of rules for the handlers that it makes. Without it they follow the
+// Guard that they are behind, or else its defaults.
+func (in *Inbox) With(rules dedup.MiddlewareConfig) *Inbox {
+	view := *in
+	view.rules = rules
+	return &view
+}
 
 // Handler returns a Watermill handler that runs fn, in a transaction, once for
 // each message. A duplicate is acked without running. If fn fails, panics or
@@ -35,40 +41,67 @@ func (in *Inbox) Handler(fn func(msg *message.Message, tx *sql.Tx) error) messag
 // handler names a message, and has run commit it.
 func (in *Inbox) handler(run func(context.Context, *unit) error) message.NoPublishHandlerFunc {
 	return func(msg *message.Message) error {
-		u, err := in.unitOf(msg)
-		if err != nil {
-			return err
+		outer := msg.Context()
+		guard, _ := outer.Value(stableid.ContextKey{}).(stableid.Work)
+		if guard != nil && guard.Message() != msg {
+			guard = nil
 		}
-		defer msg.SetContext(msg.Context())
-		ctx := u.context(msg.Context())
-		msg.SetContext(ctx)
-		if err = sqldb.RetryIf(ctx, outageHold, unstarted, func() error { return run(ctx, u) }); unstarted(err) {
-			err = handoff.Blameless{Err: err}
+		note, _ := outer.Value(handoff.PeekKey{}).(*handoff.Note)
+
+		u, err := in.unitOf(msg, guard)
+		if err == nil {
+			err = in.outlast(u, note, run)
 		}
-		return in.report(ctx, u, err)
+		switch err = in.report(outer, u, err); {
+		case unstarted(err) && guard != nil:
+			return handoff.Blameless{Err: err} // for the Guard to hand back, once it has let go
+		case unstarted(err), err != nil && (u.key == nil || u.err != nil):
+			if note == nil {
+				time.Sleep(handoff.MinHold - time.Since(u.began))
+			}
+			return handoff.HandBack(msg, err, unstarted(err))
+		}
+		return err
 	}
 }
 
-func (in *Inbox) unitOf(msg *message.Message) (*unit, error) {
-	rules := dedup.MiddlewareConfig{Scope: in.config.Scope, Key: in.config.Key, ComparePayload: in.config.ComparePayload}
-	if guard, ok := msg.Context().Value(stableid.ContextKey{}).(stableid.Work); ok && guard.Message() == msg {
-		_, scope, key := guard.Names()
-		if rules.Scope == "" {
-			rules.Scope = scope
+// outlast calls run, and again while the database is unreachable: for as long
+// as the subscriber wants, or else for Config.Timeout.
+func (in *Inbox) outlast(u *unit, note *handoff.Note, run func(context.Context, *unit) error) error {
+	defer u.message.SetContext(u.message.Context())
+	ctx := u.context(u.message.Context())
+	u.message.SetContext(ctx)
+	limit, stop := in.config.Timeout, (<-chan struct{})(nil)
+	if note != nil {
+		limit, stop = note.StoreWait, note.Stop
+	}
+	return sqldb.RetryIf(ctx, limit, func(err error) bool {
+		select {
+		case <-stop:
+			return false
+		default:
+			return unstarted(err)
 		}
+	}, func() error { return run(ctx, u) })
+}
+
+// unitOf names msg. After an error the unit has no key, and serves only to report.
+func (in *Inbox) unitOf(msg *message.Message, guard stableid.Work) (*unit, error) {
+	rules := in.rules
+	if guard != nil {
+		_, scope, key := guard.Names()
+		rules.Scope = cmp.Or(rules.Scope, scope)
+		rules.Retention = cmp.Or(rules.Retention, in.config.Retention, guard.Retention())
 		if rules.Key == nil {
 			rules.Key = func(*message.Message) (string, error) { return key, nil }
 		}
 	}
 	call, err := rules.Call(msg)
-	if err != nil {
-		return nil, err
+	u, invalid := in.newUnit(call)
+	if u.message = msg; err != nil {
+		u.key = nil
 	}
-	u, err := in.newUnit(call)
-	if err == nil {
-		u.message = msg
-	}
-	return u, err
+	return u, cmp.Or(err, invalid)
 }
 
 // orNacked returns err, or an error if any of units has been nacked.

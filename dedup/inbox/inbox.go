@@ -30,14 +30,9 @@ type Config struct {
 	Namespace string
 	// Dialect is the kind of database.
 	Dialect sqlstore.Dialect
-	// Retention is how long markers are kept. Default 24 h.
+	// Retention is how long markers are kept. Default 24 h or, for a message
+	// behind a Guard, as long as its record.
 	Retention time.Duration
-
-	// Scope, Key and ComparePayload are as in [dedup.MiddlewareConfig]. Behind a
-	// Guard, Scope and Key default to those that it used.
-	Scope          string
-	Key            dedup.KeyFunc
-	ComparePayload bool
 
 	// Isolation is the transactions' isolation level. Default the database's.
 	Isolation sql.IsolationLevel
@@ -64,6 +59,7 @@ type Config struct {
 // the table dedup_inbox. It is safe for concurrent use.
 type Inbox struct {
 	config  Config
+	rules   dedup.MiddlewareConfig
 	table   *sqldb.Handle
 	writers *semaphore.Weighted // nil unless the database takes few at once
 }
@@ -71,13 +67,12 @@ type Inbox struct {
 // New checks the schema, creating it if need be, and starts the purge. Any
 // number of processes may do so at once. ctx covers only this call.
 func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
-	config.Retention = cmp.Or(config.Retention, 24*time.Hour)
 	config.Timeout = cmp.Or(config.Timeout, 5*time.Minute)
 	config.MaxBatch = cmp.Or(config.MaxBatch, 256)
 	switch {
 	case config.Namespace == "" || len(config.Namespace) > dedup.MaxName:
 		return nil, fmt.Errorf("inbox: Config.Namespace is required, and may have %d bytes; set it to the service's name", dedup.MaxName)
-	case config.Retention < time.Millisecond:
+	case config.Retention != 0 && config.Retention < time.Millisecond:
 		return nil, fmt.Errorf("inbox: Config.Retention is %v; it must be at least 1ms", config.Retention)
 	case config.Timeout < 0 || config.MaxBatch < 0:
 		return nil, errors.New("inbox: Config.Timeout and Config.MaxBatch must not be negative")
@@ -104,31 +99,28 @@ func (in *Inbox) Close() error {
 	return nil
 }
 
-// Func is work in a transaction. It must not commit or roll back tx.
-type Func func(ctx context.Context, tx *sql.Tx) ([]byte, error)
-
 // Do runs fn in a transaction unless the call's key has been committed, and
 // returns fn's result, fresh or stored. A concurrent duplicate waits for the
-// first to end. The call's Lease and Wait are unused.
+// first to end. The call's Lease and Wait are unused. fn must not end tx.
 //
 // Its own errors are those of [dedup.Guard.Do].
-func (in *Inbox) Do(ctx context.Context, call dedup.Call, fn Func) (dedup.Result, error) {
+func (in *Inbox) Do(ctx context.Context, call dedup.Call, fn func(ctx context.Context, tx *sql.Tx) ([]byte, error)) (dedup.Result, error) {
 	return in.do(ctx, call, fn, in.transact)
 }
 
 // DoTx is [Inbox.Do] inside a transaction of the caller's, which the caller
 // commits, and retries if it deadlocks. If fn fails, its writes and the marker
 // are undone, and the transaction goes on.
-func (in *Inbox) DoTx(ctx context.Context, tx *sql.Tx, call dedup.Call, fn Func) (dedup.Result, error) {
+func (in *Inbox) DoTx(ctx context.Context, tx *sql.Tx, call dedup.Call, fn func(ctx context.Context, tx *sql.Tx) ([]byte, error)) (dedup.Result, error) {
 	return in.do(ctx, call, fn, func(ctx context.Context, units []*unit, work work) error {
 		return in.within(ctx, tx, units, work)
 	})
 }
 
-func (in *Inbox) do(ctx context.Context, call dedup.Call, fn Func, run func(context.Context, []*unit, work) error) (dedup.Result, error) {
+func (in *Inbox) do(ctx context.Context, call dedup.Call, fn func(context.Context, *sql.Tx) ([]byte, error), run func(context.Context, []*unit, work) error) (dedup.Result, error) {
 	u, err := in.newUnit(call)
 	if err != nil {
-		return dedup.Result{}, err
+		return dedup.Result{}, in.report(ctx, u, err)
 	}
 	var data []byte
 	err = run(ctx, []*unit{u}, func(ctx context.Context, tx *sql.Tx, _ []*unit) (err error) {
@@ -159,6 +151,10 @@ func (in *Inbox) report(ctx context.Context, u *unit, err error) error {
 		switch {
 		case errors.Is(err, dedup.ErrConflict):
 			outcome = dedup.Conflict
+		case unstarted(err):
+			outcome = dedup.Unavailable
+		case u.key == nil:
+			outcome = dedup.Rejected
 		case err != nil:
 			outcome = dedup.RolledBack
 		case u.fresh:

@@ -35,24 +35,26 @@ type unit struct {
 	err   error       // its own failure, which is no other unit's
 }
 
+// newUnit returns a unit even with an error, but then without its key.
 func (in *Inbox) newUnit(call dedup.Call) (*unit, error) {
 	u := &unit{
 		id:  dedup.ID{Namespace: in.config.Namespace, Scope: call.Scope, Key: call.Key},
-		sum: record.SumOf(call.Fingerprint), retention: cmp.Or(call.Retention, in.config.Retention), began: time.Now(),
+		sum: record.SumOf(call.Fingerprint), retention: cmp.Or(call.Retention, in.config.Retention, 24*time.Hour), began: time.Now(),
 	}
 	if u.retention < time.Millisecond {
-		return nil, dedup.Permanent(fmt.Errorf("inbox: Retention is %v; it must be at least 1ms", u.retention))
+		return u, dedup.Permanent(fmt.Errorf("inbox: Retention is %v; it must be at least 1ms", u.retention))
 	}
 	if err := u.id.Validate(); err != nil {
-		return nil, err
+		return u, err
 	}
 	u.key = sqldb.EncodeID(u.id)
 	return u, nil
 }
 
-// Names and Message implement [stableid.Work].
+// Names, Message and Retention implement [stableid.Work].
 func (u *unit) Names() (namespace, scope, key string) { return u.id.Namespace, u.id.Scope, u.id.Key }
 func (u *unit) Message() *message.Message             { return u.message }
+func (u *unit) Retention() time.Duration              { return u.retention }
 
 func (u *unit) context(ctx context.Context) context.Context {
 	return context.WithValue(ctx, stableid.ContextKey{}, u)

@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -17,6 +18,8 @@ const checkTimeout = 5 * time.Second
 
 // work is the user's function, for the units that are fresh.
 type work func(ctx context.Context, tx *sql.Tx, fresh []*unit) error
+
+var errRolledBack = errors.New("inbox: the database rolled the transaction back, and the handler did not return the error")
 
 // unstartedError is a failure of the database before the user's function ran.
 type unstartedError struct{ cause error }
@@ -57,6 +60,11 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	if err := work(ctx, tx, fresh); err != nil {
 		return err
 	}
+	if in.table.ForgetsRollback {
+		if ours, err := in.holds(ctx, tx, fresh[0], stamp); !ours {
+			return cmp.Or(err, errRolledBack)
+		}
+	}
 	if err := tx.Commit(); err != nil && (sqldb.Conflict(err) || !in.committed(ctx, fresh[0], stamp)) {
 		return fmt.Errorf("inbox: commit: %w", err)
 	}
@@ -68,9 +76,15 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 func (in *Inbox) committed(ctx context.Context, u *unit, stamp int64) bool {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), checkTimeout)
 	defer cancel()
+	ours, _ := in.holds(ctx, in.table.DB, u, stamp)
+	return ours
+}
+
+// holds reports whether u's marker is the one that was written with stamp.
+func (in *Inbox) holds(ctx context.Context, conn sqldb.Conn, u *unit, stamp int64) (bool, error) {
 	var writer int64
-	err := in.table.Query("SELECT stamp FROM dedup_inbox").WhereID([][]byte{u.key}).Add(in.table.Latest).Each(ctx, in.table.DB, func() {}, &writer)
-	return err == nil && writer == stamp
+	err := in.table.Select("stamp", "dedup_inbox", [][]byte{u.key}).Add(in.table.Latest).Each(ctx, conn, func() {}, &writer)
+	return err == nil && writer == stamp, err
 }
 
 // within marks units and runs work under a savepoint, so that a caller who

@@ -51,7 +51,7 @@ func New(config Config) *Store {
 }
 
 // InProcess tells the Guard that batching would gain nothing.
-func (*Store) InProcess() {}
+func (*Store) InProcess() bool { return true }
 
 // Apply implements [dedup.Store].
 func (s *Store) Apply(_ context.Context, ops []dedup.Op) ([]dedup.Reply, error) {

@@ -42,6 +42,8 @@ type Config struct {
 	// Wait is how long a submission waits for another with the same token to
 	// succeed or fail. Default 10 s; dedup.NoWait for none.
 	Wait time.Duration
+	// Caller tells [Issuer.Middleware] who is asking. An empty caller is refused.
+	Caller func(*http.Request) string
 	// Header and Field are where [Issuer.Middleware] looks for the token.
 	// Default "Idempotency-Token" and "idempotency_token".
 	Header, Field string
@@ -86,7 +88,8 @@ func (i *Issuer) Issue(ctx context.Context, caller string) (string, error) {
 		return "", errNoCaller
 	}
 	token := rand.Text()
-	if err := i.guard.Put(ctx, dedup.Call{Scope: i.scope, Key: issuedKey(token), Retention: i.config.TTL + afterlife}, holder(token, caller)); err != nil {
+	call := dedup.Call{Scope: i.scope, Key: issuedKey(token), Retention: i.config.TTL + afterlife}
+	if _, err := i.guard.Do(ctx, call, func(context.Context) ([]byte, error) { return holder(token, caller), nil }); err != nil {
 		return "", err
 	}
 	i.report(ctx, dedup.TokenIssued, nil)

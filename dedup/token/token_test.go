@@ -25,7 +25,7 @@ func succeed(context.Context) error { return nil }
 
 func setUp(t *testing.T) (guard *testenv.Guard, issuer *token.Issuer, issue func() string) {
 	guard = testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{Retention: time.Second})
-	issuer, err := token.New(guard.Guard, token.Config{Purpose: "checkout"})
+	issuer, err := token.New(guard.Guard, token.Config{Purpose: "checkout", Caller: func(r *http.Request) string { return r.Header.Get("User") }})
 	require.NoError(t, err)
 	return guard, issuer, func() string {
 		issued, err := issuer.Issue(t.Context(), "ann")
@@ -63,7 +63,9 @@ func TestEachRefusalHasItsReason(t *testing.T) {
 // These records are stored by users, and must stay readable.
 func TestGoldenFormat(t *testing.T) {
 	guard, issuer, _ := setUp(t)
-	require.NoError(t, guard.Put(t.Context(), dedup.Call{Scope: "token:checkout", Key: "issued:26f95d1a-2483-82b9-a373-547d1d6f6c91", Retention: 61 * time.Minute}, []byte("334495f1-cd9c-815b-9232-bbf68b550625")))
+	_, err := guard.Do(t.Context(), dedup.Call{Scope: "token:checkout", Key: "issued:26f95d1a-2483-82b9-a373-547d1d6f6c91", Retention: 61 * time.Minute},
+		func(context.Context) ([]byte, error) { return []byte("334495f1-cd9c-815b-9232-bbf68b550625"), nil })
+	require.NoError(t, err)
 	require.NoError(t, issuer.Redeem(t.Context(), "ann", "T", succeed))
 	status, err := guard.Inspect(t.Context(), "token:checkout", "used:26f95d1a-2483-82b9-a373-547d1d6f6c91")
 	require.NoError(t, err)
@@ -72,7 +74,7 @@ func TestGoldenFormat(t *testing.T) {
 
 func TestMiddlewareReadsAHeaderOrAFormField(t *testing.T) {
 	_, issuer, issue := setUp(t)
-	handler := issuer.Middleware(func(r *http.Request) string { return r.Header.Get("User") })(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	handler := issuer.Middleware(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.FormValue("item") == "" {
 			http.Error(w, "no item", http.StatusUnprocessableEntity)
 		}
@@ -98,4 +100,15 @@ func TestMiddlewareReadsAHeaderOrAFormField(t *testing.T) {
 		assert.Equal(t, step.status, w.Code)
 		assert.Contains(t, w.Body.String(), step.body)
 	}
+}
+
+func TestHandlerThatGivesUpLeavesTheTokenUsable(t *testing.T) {
+	_, issuer, issue := setUp(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	w, r, issued := httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodPost, "/", nil), issue()
+	r.Header = http.Header{"User": {"ann"}, "Idempotency-Token": {issued}}
+	issuer.Middleware(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })).ServeHTTP(w, r)
+	assert.GreaterOrEqual(t, w.Code, http.StatusInternalServerError)
+	require.NoError(t, issuer.Redeem(t.Context(), "ann", issued, succeed))
 }

@@ -8,6 +8,7 @@ package outbox
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -16,10 +17,15 @@ import (
 	"github.com/ThreeDotsLabs/watermill/components/forwarder"
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 )
 
-const topic = "outbox"
+const (
+	topic      = "outbox"
+	maxID      = 255
+	maxPayload = 1 << 20
+)
 
 // Outbox is a table of events that are waiting to be published.
 type Outbox struct {
@@ -45,9 +51,13 @@ func New(db *sql.DB, dialect sqlstore.Dialect) (*Outbox, error) {
 	return o, o.subscriber.SubscribeInitialize(topic)
 }
 
-// Add writes event, bound for queue, in tx. Give it its ID first: one that the
-// publisher made up would differ each time it is relayed.
+// Add writes event, bound for queue, in tx. Events are relayed in order, so one
+// whose queue is missing holds up the rest until the queue exists.
 func (o *Outbox) Add(tx *sql.Tx, queue string, event *message.Message) error {
+	// An ID that the publisher made up would differ each time the event is relayed.
+	if event.UUID == "" || len(event.UUID) > maxID || len(event.Payload) > maxPayload {
+		return dedup.Permanent(errors.New("outbox: an event needs an ID of at most 255 bytes, and may carry 1 MiB"))
+	}
 	table, err := wsql.NewPublisher(wsql.TxFromStdSQL(tx), wsql.PublisherConfig{SchemaAdapter: o.schema}, o.log)
 	if err != nil {
 		return err

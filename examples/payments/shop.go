@@ -77,7 +77,7 @@ func runShop(ctx context.Context, c config, listen string) (err error) {
 		return err
 	}
 	defer s.guard.Close()
-	if s.tokens, err = token.New(s.guard, token.Config{Purpose: "checkout"}); err != nil {
+	if s.tokens, err = token.New(s.guard, token.Config{Purpose: "checkout", Caller: customerOf}); err != nil {
 		return err
 	}
 	if s.publisher, err = publisher.New(publisher.Config{URL: c.amqp, NewID: s.newID}); err != nil {
@@ -97,7 +97,7 @@ func (s *shop) run(ctx context.Context, listen string) error {
 	mux.Handle("GET /orders/{id}", s.handler(s.showOrder))
 	mux.Handle("POST /orders/{id}/refunds", s.handler(s.createRefund))
 	mux.Handle("GET /checkout", s.handler(s.showCheckout))
-	mux.Handle("POST /checkout", s.tokens.Middleware(customerOf)(s.handler(s.submitCheckout)))
+	mux.Handle("POST /checkout", s.tokens.Middleware(s.handler(s.submitCheckout)))
 	mux.HandleFunc("POST /callbacks/payment", func(w http.ResponseWriter, r *http.Request) { respond(w, s.confirmPayment(w, r)) })
 
 	c, err := consumer.New(consumer.Config{URL: s.amqp, Guard: s.guard})

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
@@ -19,10 +20,10 @@ const (
 )
 
 func openInbox(scope *testenv.Scope, s statements, config inbox.Config) *inbox.Inbox {
-	config.Namespace, config.Scope, config.Dialect = "billing", "orders", s.dialect
+	config.Namespace, config.Dialect = "billing", s.dialect
 	in := must(inbox.New(ctx, s.db, config))
 	scope.Cleanup(func() { check(in.Close()) })
-	return in
+	return in.With(dedup.MiddlewareConfig{Scope: "orders"})
 }
 
 func adapt(h message.NoPublishHandlerFunc) message.HandlerFunc {

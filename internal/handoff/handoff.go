@@ -23,6 +23,9 @@ func (b Blameless) Unwrap() error { return b.Err }
 // ContextKey is the context key under which a *Note is found.
 type ContextKey struct{}
 
+// PeekKey finds the same *Note, even behind a Guard, which hides ContextKey.
+type PeekKey struct{}
+
 // Note travels in the context of a message whose subscriber can have the broker
 // hold it for a while, at no cost to its attempts.
 type Note struct {
@@ -61,6 +64,20 @@ func (n *Note) Failure() Failure {
 	}
 	return Failure{Err: ErrNacked}
 }
+
+// HandBack tells the subscriber why msg failed, and returns err. A blameless
+// message is nacked now, or an outer PoisonQueue would turn the error into an ack.
+func HandBack(msg *message.Message, err error, blameless bool) error {
+	From(msg.Context()).Fail(err, blameless)
+	if blameless {
+		msg.Nack()
+	}
+	return err
+}
+
+// MinHold is the least that a refused message is held, if its subscriber has no
+// Note, so that a broker which redelivers at once does not spin.
+const MinHold = time.Second
 
 // Nacked reports whether msg has been nacked.
 func Nacked(msg *message.Message) bool {

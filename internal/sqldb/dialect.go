@@ -19,6 +19,9 @@ type Dialect struct {
 	Latest string
 	// Upserts is whether ON CONFLICT DO UPDATE ... WHERE ... RETURNING exists.
 	Upserts bool
+	// ForgetsRollback is whether COMMIT succeeds after a deadlock has undone the
+	// transaction.
+	ForgetsRollback bool
 	// Writers is how many transactions can usefully write at once; 0 is many.
 	Writers int
 
@@ -36,7 +39,7 @@ var dialects = map[string]*Dialect{
 	},
 	"mysql": {
 		Now:       "CAST(@@timestamp*1000 AS SIGNED)",
-		InsertNew: "INSERT IGNORE", Latest: " LOCK IN SHARE MODE",
+		InsertNew: "INSERT IGNORE", Latest: " LOCK IN SHARE MODE", ForgetsRollback: true,
 		id: "VARBINARY(1040)", blob: "MEDIUMBLOB", tableSuffix: " ENGINE=InnoDB ROW_FORMAT=DYNAMIC", inlineIndex: true,
 	},
 	"sqlite": {

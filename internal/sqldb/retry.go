@@ -3,6 +3,7 @@ package sqldb
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,20 +16,22 @@ const retryFor = 30 * time.Second
 // Conflict reports whether err is a deadlock, a serialization failure or a lock
 // timeout, after which the transaction can simply be run again.
 func Conflict(err error) bool {
-	if err == nil {
-		return false
-	}
+	return err != nil && matches(err, []string{"40001", "40P01"},
+		"Error 1213 (", "Error 1205 (", "Error 1020 (", "database is locked", "database table is locked")
+}
+
+func missingTable(err error) bool {
+	return matches(err, []string{"42P01"}, "Error 1146 (", "no such table")
+}
+
+// matches reports whether err has one of PostgreSQL's states, or one of texts.
+// The other drivers' codes are fields, out of reach without importing them.
+func matches(err error, states []string, texts ...string) bool {
 	var postgres interface{ SQLState() string }
 	if errors.As(err, &postgres) {
-		return postgres.SQLState() == "40001" || postgres.SQLState() == "40P01"
+		return slices.Contains(states, postgres.SQLState())
 	}
-	// The other drivers' codes are fields, out of reach without importing them.
-	for _, mark := range [...]string{"Error 1213 (", "Error 1205 (", "Error 1020 (", "database is locked", "database table is locked"} {
-		if strings.Contains(err.Error(), mark) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(err.Error(), text) })
 }
 
 // Retry calls try, and again with growing pauses while it ends in a [Conflict].

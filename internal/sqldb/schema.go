@@ -68,6 +68,8 @@ func (t Table) Check(ctx context.Context, db *sql.DB, d *Dialect) error {
 		return err
 	})
 	switch {
+	case err != nil && !missingTable(err):
+		return fmt.Errorf("read table %s: %w", t.Name, err)
 	case err != nil:
 		return fmt.Errorf("table %s %w: %w", t.Name, ErrNoSchema, err)
 	case version == 0:

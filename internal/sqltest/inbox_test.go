@@ -43,7 +43,7 @@ func effect(tx *sql.Tx, name string) error {
 	return err
 }
 
-func effecting(name, result string, err error) inbox.Func {
+func effecting(name, result string, err error) func(context.Context, *sql.Tx) ([]byte, error) {
 	return func(_ context.Context, tx *sql.Tx) ([]byte, error) {
 		return []byte(result), errors.Join(effect(tx, name), err)
 	}
@@ -81,13 +81,12 @@ func TestConcurrentDuplicatesCommitOnce(t *testing.T) {
 		for _, outcome := range []dedup.Outcome{dedup.RolledBack, dedup.Committed, dedup.AlreadyCommitted} {
 			assert.Equal(t, len(keys), events.Count(outcome), outcome)
 		}
-		require.ErrorIs(t, handle(message.NewMessage("", nil)), dedup.ErrNoKey)
 	}, testdb.Plain, testdb.Unusual)
 }
 
 func TestBadMessageFailsAloneInABatch(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d testdb.Database, db *sql.DB) {
-		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect, MaxBatch: 40, ComparePayload: true})
+		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect, MaxBatch: 40}).With(dedup.MiddlewareConfig{ComparePayload: true})
 		var largest atomic.Int64
 		batch := func(_ context.Context, messages []*message.Message, tx *sql.Tx) error {
 			largest.Store(max(largest.Load(), int64(len(messages))))
@@ -203,6 +202,68 @@ func TestDeadlockIsRetried(t *testing.T) {
 	}, testdb.Servers)
 }
 
+func TestSwallowedDeadlockIsNotASuccess(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, db *sql.DB) {
+		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+		testdb.Exec(t, db, "CREATE TABLE counters (id INT PRIMARY KEY, n INT)", "INSERT INTO counters VALUES (0, 0), (1, 0)")
+		var succeeded testenv.Ledger
+		var holding, wg sync.WaitGroup
+		holding.Add(2)
+		for i := range 2 {
+			wg.Go(func() {
+				if _, err := in.Do(t.Context(), dedup.Call{Key: fmt.Sprint(i)}, func(_ context.Context, tx *sql.Tx) ([]byte, error) {
+					err := effect(tx, fmt.Sprint(i))
+					_, _ = tx.Exec(fmt.Sprint("UPDATE counters SET n = n + 1 WHERE id = ", i))
+					holding.Done()
+					holding.Wait()
+					_, _ = tx.Exec(fmt.Sprint("UPDATE counters SET n = n + 1 WHERE id = ", 1-i))
+					return nil, err
+				}); err == nil {
+					succeeded.Add(fmt.Sprint(i))
+				}
+			})
+		}
+		wg.Wait()
+		assert.Equal(t, 1, succeeded.Keys())
+		assertEffects(t, db, 1)
+	}, testdb.Servers)
+}
+
+func TestStuckBatchHasOneDeadlineAndCanBeCancelled(t *testing.T) {
+	d, db := testdb.Plain["PostgreSQL"].Create(t)
+	for inboxLimit, callerLimit := range map[time.Duration]time.Duration{200 * time.Millisecond: time.Hour, time.Hour: 200 * time.Millisecond} {
+		var calls atomic.Int32
+		handle := newInbox(t, db, inbox.Config{Dialect: d.Dialect, Timeout: inboxLimit}).BatchHandler(func(ctx context.Context, _ []*message.Message, _ *sql.Tx) error {
+			calls.Add(1)
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		ctx, cancel := context.WithTimeout(t.Context(), callerLimit)
+		var wg sync.WaitGroup
+		for i := range 20 {
+			wg.Go(func() { assert.Error(t, handle(message.NewMessageWithContext(ctx, fmt.Sprint(i), nil))) })
+		}
+		wg.Wait()
+		cancel()
+		assert.Less(t, calls.Load(), int32(10))
+	}
+}
+
+func TestOwnErrorsArePacedAndAnOutageIsNeverAcked(t *testing.T) {
+	t.Parallel()
+	d, db := testdb.Plain["SQLite"].Create(t)
+	var events testenv.Events
+	handle := newInbox(t, db, inbox.Config{Dialect: d.Dialect, Timeout: 100 * time.Millisecond, PurgeInterval: -1, Observer: events.Observe}).Handler(nil)
+	require.NoError(t, db.Close())
+	for id, want := range map[string]error{"": dedup.ErrNoKey, "a": dedup.ErrUnavailable} {
+		msg, start := message.NewMessage(id, nil), time.Now()
+		require.ErrorIs(t, handle(msg), want)
+		assert.GreaterOrEqual(t, time.Since(start), time.Second)
+		assert.Equal(t, id == "", msg.Ack(), "only a hopeless one may go to an outer PoisonQueue")
+	}
+	assert.Equal(t, []int{1, 1}, []int{events.Count(dedup.Rejected), events.Count(dedup.Unavailable)})
+}
+
 func TestLostCommitReply(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d testdb.Database, direct *sql.DB) {
 		db, proxy := throughProxy(t, d)
@@ -248,7 +309,7 @@ func TestBehindAGuardItSharesTheKeyAndCommitsFirst(t *testing.T) {
 		return effect(tx, msg.UUID)
 	})
 	for i := range 2 { // each Guard has a new store, as after a flush
-		guard := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{Observer: func(_ context.Context, e dedup.Event) {
+		guard := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{Retention: 7 * 24 * time.Hour, Observer: func(_ context.Context, e dedup.Event) {
 			if e.Outcome == dedup.Handled { // which comes before the completion
 				assertEffects(t, db, 1)
 			}
@@ -259,4 +320,5 @@ func TestBehindAGuardItSharesTheKeyAndCommitsFirst(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, 1, guard.Events.Count(dedup.Handled))
 	}
+	assert.WithinDuration(t, time.Now().Add(7*24*time.Hour), time.UnixMilli(int64(testdb.Count(t, db, "SELECT expires_at FROM dedup_inbox"))), time.Hour)
 }

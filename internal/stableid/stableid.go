@@ -5,6 +5,7 @@ package stableid
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
@@ -18,6 +19,8 @@ type Work interface {
 	Names() (namespace, scope, key string)
 	// Message returns the message being handled, or nil for other work.
 	Message() *message.Message
+	// Retention returns how long the work will be remembered.
+	Retention() time.Duration
 }
 
 // Append appends parts to dst, each behind its length, so that different lists

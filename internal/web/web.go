@@ -1,7 +1,9 @@
-// Package problem answers HTTP requests with RFC 9457 problem documents.
-package problem
+// Package web is what deduphttp and token share: RFC 9457 problem documents, and
+// the rules for a handler's context.
+package web
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -21,10 +23,12 @@ type Problem struct {
 // NoCaller refuses a request that belongs to nobody.
 var NoCaller = Problem{Status: http.StatusForbidden, Code: "caller_unknown", Detail: "The request does not identify its caller."}
 
-// Of returns the problem for an error of a Guard's. It never quotes the error,
+// ProblemOf returns the problem for an error of a Guard's. It never quotes the error,
 // which may name servers.
-func Of(err error) Problem {
+func ProblemOf(err error) Problem {
 	switch {
+	case errors.Is(err, ErrGaveUp):
+		return Problem{http.StatusServiceUnavailable, "interrupted", "The request was not finished. Send it again unchanged.", true}
 	case errors.Is(err, dedup.ErrBusy):
 		return Problem{http.StatusConflict, "in_progress", "The first request is still being processed.", true}
 	case errors.Is(err, dedup.ErrConflict):
@@ -53,4 +57,25 @@ func (p Problem) Write(w http.ResponseWriter) {
 // Unsafe reports whether a request with method may change something.
 func Unsafe(method string) bool {
 	return method == http.MethodPost || method == http.MethodPut || method == http.MethodPatch || method == http.MethodDelete
+}
+
+// ErrGaveUp stands for a handler that returned without answering, after its
+// context had ended. net/http would call that 200.
+var ErrGaveUp = errors.New("the handler gave up without answering")
+
+// Detach returns r's context, with its deadline, but not ended by the client's going.
+func Detach(r *http.Request) (context.Context, context.CancelFunc) {
+	ctx := context.WithoutCancel(r.Context())
+	if deadline, ok := r.Context().Deadline(); ok {
+		return context.WithDeadline(ctx, deadline)
+	}
+	return ctx, func() {}
+}
+
+// RemoveUploads deletes the files of a form that was parsed on a copy of a
+// request. net/http does so only for the original.
+func RemoveUploads(copied, original *http.Request) {
+	if form := copied.MultipartForm; form != nil && form != original.MultipartForm {
+		_ = form.RemoveAll()
+	}
 }
