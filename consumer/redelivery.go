@@ -45,7 +45,12 @@ func (s *subscription) divert(j *job) bool {
 		return false
 	}
 	if redelivered {
-		if h.Returns++; j.lane == suspectLane {
+		h.Returns++
+	}
+	if j.lane == suspectLane {
+		// The first after a reconnect is the one that went back with the old
+		// connection, and this process has outlived that.
+		if survived := j.session.resumed.Swap(false); redelivered && !survived {
 			h.Crashes++
 		}
 	}

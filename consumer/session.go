@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -17,14 +18,15 @@ const setUpTimeout = time.Minute
 // session is one connection's worth of consuming. A delivery can be acked only
 // in its own session; when that ends, the broker takes back all that are not.
 type session struct {
-	conn   *rabbit.Conn
-	ch     *amqp.Channel
-	closed chan *amqp.Error
-	lanes  []lane
-	began  time.Time // when it subscribed
-	acks   acks
-	ctx    context.Context // ends with the session
-	end    context.CancelCauseFunc
+	conn    *rabbit.Conn
+	ch      *amqp.Channel
+	closed  chan *amqp.Error
+	lanes   []lane
+	began   time.Time   // when it subscribed
+	resumed atomic.Bool // it follows a lost session, and has yet to get a suspect
+	acks    acks
+	ctx     context.Context // ends with the session
+	end     context.CancelCauseFunc
 }
 
 // lane is a queue that a session consumes.

@@ -128,6 +128,7 @@ func (s *subscription) reconnect(ctx context.Context, err error, pauses backoff.
 			continue
 		}
 		if err = session.consume(ctx); err == nil {
+			session.resumed.Store(true)
 			s.log.Info("consumer: connected to RabbitMQ again")
 			return session
 		}

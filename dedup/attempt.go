@@ -175,7 +175,9 @@ func (a *attempt) complete(kind record.Kind, payload []byte) {
 	case reply.Err != nil:
 		a.alarm(Unrecorded, "completion was not stored; a duplicate would run again", reply.Err)
 	case !reply.Applied:
-		a.reportLoss(ErrLeaseLost)
+		a.reportLoss("another owner took the key while the handler ran")
+	case time.Now().After(a.lease.expires):
+		a.reportLoss("completion was stored after the lease had ended; another owner may have run meanwhile")
 	case kind != record.Outputs:
 		a.guard.cache.put(a.id, data, sent.Add(a.retention))
 	}

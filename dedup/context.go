@@ -55,7 +55,11 @@ func (c *workContext) close() {
 
 func (c *workContext) Deadline() (time.Time, bool) { return c.attempt.ctx.Deadline() }
 func (c *workContext) Done() <-chan struct{}       { return c.current(true).Done() }
-func (c *workContext) Err() error                  { return c.current(false).Err() }
+
+func (c *workContext) Err() error {
+	c.attempt.checkLease()
+	return c.current(false).Err()
+}
 
 // Value adds the work's identity, and hides the subscriber's note from any
 // message that inherits this context.

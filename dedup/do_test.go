@@ -168,6 +168,17 @@ func TestCompletionIsRetriedWhileTheLeaseLasts(t *testing.T) {
 	}
 }
 
+func TestCompletionAfterTheLeaseIsReported(t *testing.T) {
+	simulate(t, dedup.Config{Lease: time.Second}, func(t *testing.T, r *rig) {
+		require.NoError(t, doErr(r.Do(t.Context(), keyA, func(context.Context) ([]byte, error) {
+			r.store.hook(func(dedup.Op) error { time.Sleep(2 * time.Second); return nil })
+			return nil, nil
+		})))
+		assert.Equal(t, dedup.Done, r.state(t, "a"))
+		assert.Equal(t, 1, r.Events.Count(dedup.LeaseLost))
+	})
+}
+
 func TestEveryReplyMayBeLostOnce(t *testing.T) {
 	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
 		var n atomic.Int64

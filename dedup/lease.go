@@ -72,29 +72,53 @@ func (a *attempt) renew() {
 		}
 	}
 
+	if lost != nil {
+		a.lose(lost)
+		return
+	}
 	l.mu.Lock()
-	running := l.running
+	defer l.mu.Unlock()
 	switch {
-	case !running:
-	case lost != nil:
-		l.lost = lost
-		a.work.cancel(lost)
+	case !l.running || l.lost != nil:
 	case reply.Applied:
 		l.expires = sent.Add(l.ttl)
 		l.timer.Reset(a.untilRenewal())
 	default:
 		l.timer.Reset(min(l.ttl/20, time.Until(giveUp)))
 	}
+}
+
+// checkLease stops work whose lease has ended. After a pause of the whole
+// process, the work may ask before the renewal timer has had its turn.
+func (a *attempt) checkLease() {
+	l := &a.lease
+	l.mu.Lock()
+	ended := l.running && time.Now().After(l.expires)
 	l.mu.Unlock()
-	if running && lost != nil {
-		a.alarm(LeaseLost, "the handler no longer holds its claim and was told to stop", lost)
+	if ended {
+		a.lose(ErrLeaseLost)
+	}
+}
+
+// lose cancels work that is still running, once.
+func (a *attempt) lose(cause error) {
+	l := &a.lease
+	l.mu.Lock()
+	first := l.running && l.lost == nil
+	if first {
+		l.lost = cause
+		a.work.cancel(cause)
+	}
+	l.mu.Unlock()
+	if first {
+		a.alarm(LeaseLost, "the handler no longer holds its claim and was told to stop", cause)
 	}
 }
 
 // reportLoss reports a loss found at completion, unless renewal already has.
-func (a *attempt) reportLoss(err error) {
+func (a *attempt) reportLoss(text string) {
 	if a.lease.lost == nil {
-		a.alarm(LeaseLost, "another owner took the key while the handler ran", err)
+		a.alarm(LeaseLost, text, ErrLeaseLost)
 	}
 }
 

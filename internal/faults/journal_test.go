@@ -3,6 +3,7 @@ package faults
 import (
 	"bufio"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -25,6 +26,10 @@ type entry struct {
 	id  string
 	pid int
 	at  time.Time
+}
+
+func (e entry) String() string {
+	return fmt.Sprint(e.at.Format("15:04:05.000 "), e.id, " in ", e.pid, ";")
 }
 
 // journal is the ledger of a test's children: a file, which kill -9 cannot touch.

@@ -47,8 +47,9 @@ type soak struct {
 	link, redisLink *testenv.Proxy
 	children        []*testenv.Process // the first is never killed, so that a leak would show in it
 
-	killed map[int]bool
-	stalls [][2]time.Time // in which a lease could not be kept
+	timeline []entry
+	killed   map[int]bool
+	stalls   [][2]time.Time // in which a lease could not be kept
 }
 
 const soakLease = 3 * time.Second
@@ -152,6 +153,7 @@ func TestSoak(t *testing.T) {
 			deck = slices.Sorted(maps.Keys(faults))
 			s.dice.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		}
+		s.timeline = append(s.timeline, entry{id: deck[0], at: time.Now()})
 		faults[deck[0]]()
 		struck[deck[0]]++
 		deck = deck[1:]
@@ -199,9 +201,12 @@ func (s *soak) explainSecondRuns() map[string]int {
 			case inStall && slices.ContainsFunc(leaseLost[id], sameProcess):
 				causes["paused or cut off past the lease"]++
 			default:
-				s.t.Errorf("order %s ran again for no documented reason: %v", id, runs)
+				s.t.Errorf("order %s ran again for no documented reason: runs %v, settled %v, unrecorded %v, lease lost %v", id, runs, settled[id], unrecorded[id], leaseLost[id])
 			}
 		}
+	}
+	if s.t.Failed() {
+		s.t.Log("the faults were:", s.timeline)
 	}
 	return causes
 }
