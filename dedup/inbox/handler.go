@@ -91,7 +91,7 @@ func (in *Inbox) unitOf(msg *message.Message, guard stableid.Work) (*unit, error
 	if guard != nil {
 		_, scope, key := guard.Names()
 		rules.Scope = cmp.Or(rules.Scope, scope)
-		rules.Retention = cmp.Or(rules.Retention, in.config.Retention, guard.Retention())
+		rules.Retention = cmp.Or(rules.Retention, in.config.Retention, max(defaultRetention, guard.Retention()))
 		if rules.Key == nil {
 			rules.Key = func(*message.Message) (string, error) { return key, nil }
 		}

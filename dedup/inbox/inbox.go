@@ -24,6 +24,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
+const defaultRetention = 24 * time.Hour
+
 // Config sets up an [Inbox]. Namespace and Dialect are required.
 type Config struct {
 	// Namespace names the service, as it does for a Guard.
@@ -31,7 +33,7 @@ type Config struct {
 	// Dialect is the kind of database.
 	Dialect sqlstore.Dialect
 	// Retention is how long markers are kept. Default 24 h or, for a message
-	// behind a Guard, as long as its record.
+	// behind a Guard, the Guard's retention if that is longer.
 	Retention time.Duration
 
 	// Isolation is the transactions' isolation level. Default the database's.

@@ -39,7 +39,7 @@ type unit struct {
 func (in *Inbox) newUnit(call dedup.Call) (*unit, error) {
 	u := &unit{
 		id:  dedup.ID{Namespace: in.config.Namespace, Scope: call.Scope, Key: call.Key},
-		sum: record.SumOf(call.Fingerprint), retention: cmp.Or(call.Retention, in.config.Retention, 24*time.Hour), began: time.Now(),
+		sum: record.SumOf(call.Fingerprint), retention: cmp.Or(call.Retention, in.config.Retention, defaultRetention), began: time.Now(),
 	}
 	if u.retention < time.Millisecond {
 		return u, dedup.Permanent(fmt.Errorf("inbox: Retention is %v; it must be at least 1ms", u.retention))
