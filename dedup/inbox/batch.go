@@ -7,9 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"slices"
-	"sync"
-	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -26,90 +23,24 @@ const batchLines = 2
 // until the error belongs to one message. The others are committed.
 // Each message's own context has its dedup.StableKey; ctx has none.
 func (in *Inbox) BatchHandler(fn func(ctx context.Context, messages []*message.Message, tx *sql.Tx) error) message.NoPublishHandlerFunc {
-	return in.handler((&gatherer{inbox: in, fn: fn}).submit)
+	b := batchHandler{in, fn}
+	return in.handler((&gatherer{maxLines: cmp.Or(in.table.Writers, batchLines), maxBatch: in.config.MaxBatch, timeout: in.config.Timeout, run: b.run}).submit)
 }
 
-// gatherer runs units in batches. Its queue is bounded by its callers, each of
-// whom waits for one entry.
-type gatherer struct {
+type batchHandler struct {
 	inbox *Inbox
 	fn    func(context.Context, []*message.Message, *sql.Tx) error
-
-	mu    sync.Mutex
-	queue []*entry
-	lines int
 }
 
-type entry struct {
-	unit   *unit
-	result chan error
-	giveUp func() // set once it is in a batch
-}
-
-func (g *gatherer) submit(ctx context.Context, u *unit) error {
-	e := &entry{unit: u, result: make(chan error, 1)}
-	g.mu.Lock()
-	g.queue = append(g.queue, e)
-	if g.lines < cmp.Or(g.inbox.table.Writers, batchLines) {
-		g.lines++
-		go g.drain()
-	}
-	g.mu.Unlock()
-
-	select {
-	case err := <-e.result:
-		return err
-	case <-ctx.Done():
-	}
-	g.mu.Lock()
-	i := slices.Index(g.queue, e)
-	if i >= 0 {
-		g.queue = slices.Delete(g.queue, i, i+1)
-	}
-	g.mu.Unlock()
-	if i >= 0 {
-		return context.Cause(ctx)
-	}
-	e.giveUp()
-	return <-e.result // its transaction is under way, and is others' too
-}
-
-func (g *gatherer) drain() {
-	for {
-		g.mu.Lock()
-		n := min(len(g.queue), g.inbox.config.MaxBatch)
-		batch := slices.Clone(g.queue[:n])
-		if g.queue = slices.Delete(g.queue, 0, n); n == 0 {
-			g.lines--
-			g.mu.Unlock()
-			return
-		}
-		// One deadline covers the batch and its halves. It ends sooner if every caller gives up.
-		ctx, cancel := context.WithTimeout(context.Background(), g.inbox.config.Timeout)
-		var gone atomic.Int64
-		giveUp := func() {
-			if gone.Add(1) == int64(n) {
-				cancel()
-			}
-		}
-		for _, e := range batch {
-			e.giveUp = giveUp
-		}
-		g.mu.Unlock()
-		g.run(ctx, batch)
-		cancel()
-	}
-}
-
-func (g *gatherer) run(ctx context.Context, batch []*entry) {
+func (b batchHandler) run(ctx context.Context, batch []*entry) {
 	units := make([]*unit, len(batch))
 	for i, e := range batch {
 		units[i] = e.unit
 	}
-	err := g.inbox.transact(ctx, units, g.call)
+	err := b.inbox.transact(ctx, units, b.call)
 	if err != nil && len(batch) > 1 && !unstarted(err) && ctx.Err() == nil {
-		g.run(ctx, batch[:len(batch)/2])
-		g.run(ctx, batch[len(batch)/2:])
+		b.run(ctx, batch[:len(batch)/2])
+		b.run(ctx, batch[len(batch)/2:])
 		return
 	}
 	for _, e := range batch {
@@ -119,7 +50,7 @@ func (g *gatherer) run(ctx context.Context, batch []*entry) {
 
 // call runs the user's function on a goroutine of its own, so that neither a
 // panic nor runtime.Goexit can strand the rest of the batch.
-func (g *gatherer) call(ctx context.Context, tx *sql.Tx, fresh []*unit) error {
+func (b batchHandler) call(ctx context.Context, tx *sql.Tx, fresh []*unit) error {
 	messages := make([]*message.Message, len(fresh))
 	for i, u := range fresh {
 		messages[i] = u.message
@@ -133,7 +64,7 @@ func (g *gatherer) call(ctx context.Context, tx *sql.Tx, fresh []*unit) error {
 			}
 			result <- err
 		}()
-		err = g.fn(ctx, messages, tx)
+		err = b.fn(ctx, messages, tx)
 	}()
 	return orNacked(<-result, fresh...)
 }

@@ -63,6 +63,7 @@ type Inbox struct {
 	config  Config
 	rules   dedup.MiddlewareConfig
 	table   *sqldb.Handle
+	checker *gatherer           // of commits
 	writers *semaphore.Weighted // nil unless the database takes few at once
 }
 
@@ -86,6 +87,7 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
 	in := &Inbox{config: config, table: table}
+	in.checker = &gatherer{maxLines: batchLines, maxBatch: config.MaxBatch, timeout: config.Timeout, run: in.checkMarkers}
 	if table.Writers > 0 {
 		in.writers = semaphore.NewWeighted(int64(table.Writers))
 	}

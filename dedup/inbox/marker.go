@@ -30,6 +30,7 @@ type unit struct {
 	began     time.Time
 	message   *message.Message // nil outside the handlers
 
+	stamp int64       // the try's own
 	fresh bool        // this try wrote its marker
 	found record.Body // otherwise, the marker that was there
 	err   error       // its own failure, which is no other unit's
@@ -74,7 +75,7 @@ func (in *Inbox) mark(ctx context.Context, tx *sql.Tx, units []*unit, stamp int6
 	slices.SortStableFunc(sorted, func(a, b *unit) int { return bytes.Compare(a.key, b.key) })
 	var pending []*unit
 	for i, u := range sorted {
-		u.fresh, u.found, u.err = false, record.Body{}, nil
+		u.stamp, u.fresh, u.found, u.err = stamp, false, record.Body{}, nil
 		if i == 0 || !bytes.Equal(u.key, sorted[i-1].key) {
 			pending = append(pending, u)
 		}

@@ -13,8 +13,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
-// checkTimeout bounds statements that must run although their context has ended.
-const checkTimeout = 5 * time.Second
+// undoTimeout bounds a rollback, which must run although its context has ended.
+const undoTimeout = 5 * time.Second
 
 // work is the user's function, for the units that are fresh.
 type work func(ctx context.Context, tx *sql.Tx, fresh []*unit) error
@@ -49,8 +49,7 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	}
 	defer tx.Rollback() //nolint:errcheck // nothing is left to undo after a commit
 
-	stamp := sqldb.NewStamp()
-	fresh, err := in.mark(ctx, tx, units, stamp)
+	fresh, err := in.mark(ctx, tx, units, sqldb.NewStamp())
 	if err != nil {
 		return unstartedError{err}
 	}
@@ -60,31 +59,35 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	if err := work(ctx, tx, fresh); err != nil {
 		return err
 	}
-	if in.table.ForgetsRollback {
-		if ours, err := in.holds(ctx, tx, fresh[0], stamp); !ours {
-			return cmp.Or(err, errRolledBack)
-		}
+	// A commit that failed may have happened, and on MySQL one that succeeded may
+	// have had nothing left to commit. The marker tells. If it cannot be read,
+	// the next try finds it.
+	if err = tx.Commit(); sqldb.Conflict(err) || err == nil && !in.table.ForgetsRollback {
+		return err
 	}
-	if err := tx.Commit(); err != nil && (sqldb.Conflict(err) || !in.committed(ctx, fresh[0], stamp)) {
-		return fmt.Errorf("inbox: commit: %w", err)
+	if unsure := in.checker.submit(context.WithoutCancel(ctx), fresh[0]); unsure != nil {
+		return fmt.Errorf("inbox: commit: %w", cmp.Or(err, unsure))
 	}
 	return nil
 }
 
-// committed reports whether a commit that failed is known to have happened. If
-// it happened unknown to us, the next try finds the marker.
-func (in *Inbox) committed(ctx context.Context, u *unit, stamp int64) bool {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), checkTimeout)
-	defer cancel()
-	ours, _ := in.holds(ctx, in.table.DB, u, stamp)
-	return ours
-}
-
-// holds reports whether u's marker is the one that was written with stamp.
-func (in *Inbox) holds(ctx context.Context, conn sqldb.Conn, u *unit, stamp int64) (bool, error) {
-	var writer int64
-	err := in.table.Select("stamp", "dedup_inbox", [][]byte{u.key}).Add(in.table.Latest).Each(ctx, conn, func() {}, &writer)
-	return err == nil && writer == stamp, err
+// checkMarkers tells each entry whether the marker that it wrote is committed.
+func (in *Inbox) checkMarkers(ctx context.Context, batch []*entry) {
+	ids, committed := make([][]byte, len(batch)), make(map[int64]bool, len(batch))
+	for i, e := range batch {
+		ids[i] = e.key
+	}
+	var stamp int64
+	err := sqldb.Retry(ctx, func() error {
+		return in.table.Select("stamp", "dedup_inbox", ids).Each(ctx, in.table.DB, func() { committed[stamp] = true }, &stamp)
+	})
+	for _, e := range batch {
+		if committed[e.stamp] {
+			e.result <- nil
+		} else {
+			e.result <- cmp.Or(err, errRolledBack)
+		}
+	}
 }
 
 // within marks units and runs work under a savepoint, so that a caller who
@@ -100,7 +103,7 @@ func (in *Inbox) within(ctx context.Context, tx *sql.Tx, units []*unit, work wor
 		if done {
 			return
 		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), checkTimeout)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 		defer cancel()
 		if _, err := tx.ExecContext(ctx, "ROLLBACK TO "+savepoint); err != nil {
 			_ = tx.Rollback()

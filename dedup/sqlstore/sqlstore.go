@@ -48,7 +48,10 @@ type Config struct {
 }
 
 // Store is a [dedup.Store] in an SQL table, timed by the database's clock.
-type Store struct{ table *sqldb.Handle }
+type Store struct {
+	table   *sqldb.Handle
+	guesser *guesser
+}
 
 // New checks the schema, creating it if need be, and starts the purge. Any
 // number of processes may do so at once. ctx covers only this call.
@@ -59,7 +62,7 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("sqlstore: %w", err)
 	}
-	return &Store{table}, nil
+	return &Store{table, newGuesser()}, nil
 }
 
 // Schema returns the SQL that creates the Store's tables.
@@ -79,11 +82,12 @@ type row struct {
 	record dedup.Record
 }
 
-// Apply implements [dedup.Store]. It reads every row in one statement, decides
-// in Go, and writes in a second, each row on the condition that nobody has
-// written it since. Rows that lose that race go round again.
+// Apply implements [dedup.Store]. It reads the rows in one statement, decides in
+// Go, and writes in a second, each row on the condition that nobody has written
+// it since. Rows that lose that race go round again.
 func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
 	replies, rows := make([]dedup.Reply, len(ops)), rowsOf(ops)
+	unread := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return s.guesser.guess(r, ops) })
 	var err error
 	for round := 0; len(rows) > 0 && err == nil; round++ {
 		if round == maxRounds {
@@ -91,15 +95,23 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 			break
 		}
 		err = sqldb.Retry(ctx, func() error {
-			if err := s.read(ctx, rows); err != nil {
+			defer func() { unread = rows }()
+			if err := s.read(ctx, unread); err != nil {
 				return err
 			}
 			rows = slices.DeleteFunc(rows, func(r *row) bool { return !r.decide(ops, replies) })
-			written, err := s.write(ctx, rows)
-			rows = slices.DeleteFunc(rows, func(r *row) bool { return written[string(r.id)] })
+			stamp := sqldb.NewStamp()
+			written, err := s.write(ctx, rows, stamp)
+			rows = slices.DeleteFunc(rows, func(r *row) bool {
+				if written[string(r.id)] {
+					s.guesser.wrote(r, ops, stamp)
+				}
+				return written[string(r.id)]
+			})
 			return err
 		})
 	}
+	s.guesser.learn(ops, replies)
 	for _, r := range rows {
 		for _, i := range r.ops {
 			replies[i] = dedup.Reply{Err: fmt.Errorf("sqlstore: %w", err)}

@@ -39,6 +39,9 @@ func idsOf(rows []*row) [][]byte {
 
 // read fills rows, which are sorted. An expired row keeps only its stamp.
 func (s *Store) read(ctx context.Context, rows []*row) error {
+	if len(rows) == 0 {
+		return nil
+	}
 	for _, r := range rows {
 		*r = row{id: r.id, ops: r.ops}
 	}
@@ -56,10 +59,10 @@ func (s *Store) read(ctx context.Context, rows []*row) error {
 }
 
 // write writes rows, and returns the IDs of those that nobody else had written first.
-func (s *Store) write(ctx context.Context, rows []*row) (map[string]bool, error) {
+func (s *Store) write(ctx context.Context, rows []*row, stamp int64) (map[string]bool, error) {
 	var won [][]byte
 	var err error
-	switch stamp := sqldb.NewStamp(); {
+	switch {
 	case len(rows) == 0:
 	case s.table.Upserts:
 		won, err = s.insert("INSERT", rows, stamp).Add(replaceReturning).IDs(ctx, s.table.DB)
