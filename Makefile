@@ -40,4 +40,4 @@ bench:
 
 # The same, written to docs/performance.md and its chart.
 chart:
-	go run ./internal/bench -write docs
+	go run ./internal/bench -only '$(ONLY)' -write docs

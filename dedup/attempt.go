@@ -162,7 +162,7 @@ func (a *attempt) run(work func(context.Context) error) (err error) {
 
 // release gives the key back. If the store cannot be reached, the claim expires.
 func (a *attempt) release() {
-	a.persist(a.op(Release, 0, nil), min(time.Until(a.lease.expires), storeTimeout))
+	a.persist(a.op(Release, 0, nil), time.Now().Add(min(time.Until(a.lease.expires), storeTimeout)))
 }
 
 // complete records the work as done, trying for as long as the lease lasts.
@@ -170,7 +170,7 @@ func (a *attempt) release() {
 func (a *attempt) complete(kind record.Kind, payload []byte) {
 	data := record.Body{Sum: a.sum, Kind: kind, Payload: payload}.Encode()
 	sent := time.Now()
-	reply := a.persist(a.op(Complete, a.retention, data), a.lease.expires.Sub(sent))
+	reply := a.persist(a.op(Complete, a.retention, data), a.lease.expires)
 	switch {
 	case reply.Err != nil:
 		a.alarm(Unrecorded, "completion was not stored; a duplicate would run again", reply.Err)
@@ -183,16 +183,15 @@ func (a *attempt) complete(kind record.Kind, payload []byte) {
 	}
 }
 
-// persist performs op at least once, and again on failure until limit has
-// passed. It outlives the caller's context.
-func (a *attempt) persist(op Op, limit time.Duration) Reply {
-	start := time.Now()
+// persist performs op at least once, and again on failure until the
+// deadline. It outlives the caller's context.
+func (a *attempt) persist(op Op, deadline time.Time) Reply {
 	reply := a.guard.batcher.do(op)
-	if left := limit - time.Since(start); errors.Is(reply.Err, ErrUnavailable) && left > 0 {
+	if errors.Is(reply.Err, ErrUnavailable) && time.Now().Before(deadline) {
 		reply, _ = backoff.Retry(context.Background(), func() (Reply, error) {
 			reply := a.guard.batcher.do(op)
 			return reply, reply.Err
-		}, backoff.WithBackOff(newBackOff()), backoff.WithMaxElapsedTime(left))
+		}, backoff.WithBackOff(newBackOff()), backoff.WithMaxElapsedTime(max(time.Until(deadline), 1)))
 	}
 	return reply
 }

@@ -17,6 +17,7 @@ type Guard struct {
 	config  Config
 	batcher *batcher
 	cache   *cache
+	young   youngWork
 	unacked unackedOutputs
 
 	mu       sync.Mutex

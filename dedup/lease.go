@@ -11,7 +11,8 @@ import (
 // lease is the local view of a claim. It is counted from before the request
 // that won or renewed it, so it never ends later than the store's.
 type lease struct {
-	ttl time.Duration
+	ttl   time.Duration
+	place int // among the Guard's young work
 
 	mu      sync.Mutex // orders the renewal timer and the end of the work
 	expires time.Time
@@ -24,25 +25,41 @@ type lease struct {
 func (a *attempt) startRenewing() {
 	l := &a.lease
 	l.mu.Lock()
+	l.started, l.running, l.timer = time.Now(), true, nil
+	young := a.untilRenewal(l.started) >= youthLimit
+	l.mu.Unlock()
+	if young {
+		l.place = a.guard.young.add(a)
+	} else {
+		a.startTimer()
+	}
+}
+
+func (a *attempt) startTimer() {
+	l := &a.lease
+	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.started, l.running = time.Now(), true
-	l.timer = time.AfterFunc(a.untilRenewal(), a.renew)
+	if l.running && l.timer == nil {
+		l.timer = time.AfterFunc(a.untilRenewal(time.Now()), a.renew)
+	}
 }
 
 // stopRenewing returns how long the work ran, and why the lease was lost if it was.
 func (a *attempt) stopRenewing() (ran time.Duration, lost error) {
 	l := &a.lease
+	a.guard.young.remove(a, l.place)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.running = false
-	l.timer.Stop()
+	if l.running = false; l.timer != nil {
+		l.timer.Stop()
+	}
 	return time.Since(l.started), l.lost
 }
 
 // untilRenewal is the time until a third of the lease is used, or MaxRun is.
-func (a *attempt) untilRenewal() time.Duration {
+func (a *attempt) untilRenewal(now time.Time) time.Duration {
 	l := &a.lease
-	return min(time.Until(l.expires)-l.ttl/3*2, a.guard.config.MaxRun-time.Since(l.started))
+	return min(l.expires.Sub(now)-l.ttl/3*2, a.guard.config.MaxRun-now.Sub(l.started))
 }
 
 // renew extends the claim once and sets the timer for the next time. It gives
@@ -82,7 +99,7 @@ func (a *attempt) renew() {
 	case !l.running || l.lost != nil:
 	case reply.Applied:
 		l.expires = sent.Add(l.ttl)
-		l.timer.Reset(a.untilRenewal())
+		l.timer.Reset(a.untilRenewal(time.Now()))
 	default:
 		l.timer.Reset(min(l.ttl/20, time.Until(giveUp)))
 	}

@@ -114,7 +114,7 @@ func (d *delivery) clearOnAck(author Owner) {
 		if acked {
 			cleared := d.op(Complete, d.retention, record.Body{Sum: d.sum}.Encode())
 			cleared.Owner = author
-			d.persist(cleared, storeTimeout)
+			d.persist(cleared, time.Now().Add(storeTimeout))
 		}
 		d.guard.batcher.do(d.turn(Release, author))
 	}

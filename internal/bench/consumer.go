@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -49,8 +48,8 @@ type backlog struct {
 // drainer starts consuming a queue. It calls counted around every delivery.
 type drainer func(scope *testenv.Scope, queue string, args amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner
 
-// drain returns a run that fills a queue, and times it from its first delivery
-// to the end of its last.
+// drain returns a run that fills a queue, and times the middle four fifths of
+// its draining, where the prefetch is neither filling nor emptying.
 func (l backlog) drain(start drainer) func() result {
 	return func() result {
 		scope := &testenv.Scope{}
@@ -63,16 +62,15 @@ func (l backlog) drain(start drainer) func() result {
 		}
 		check(errors.Join(p.Publish(queue, messages...), p.Close()))
 
-		var began time.Time
-		var once sync.Once
 		var handled atomic.Int64
-		done, allocs := make(chan time.Time, 1), mallocs()
+		edge, marks, allocs := l.count/10, make(chan time.Time, 3), mallocs()
 		testenv.Start(scope, start(scope, queue, args, func(h message.HandlerFunc) message.HandlerFunc {
 			return func(msg *message.Message) ([]*message.Message, error) {
-				once.Do(func() { began = time.Now() })
 				_, err := h(msg)
-				if err == nil && handled.Add(1) == int64(l.count) {
-					done <- time.Now()
+				if err == nil {
+					if n := int(handled.Add(1)); n == edge || n == l.count-edge || n == l.count {
+						marks <- time.Now()
+					}
 				}
 				return nil, err
 			}
@@ -80,13 +78,15 @@ func (l backlog) drain(start drainer) func() result {
 			time.Sleep(l.work)
 			return nil
 		}))
-		select {
-		case end := <-done:
-			return result{rate: float64(l.count) / end.Sub(began).Seconds(), allocs: (mallocs() - allocs) / float64(l.count)}
-		case <-time.After(2 * time.Minute):
-			check(errors.New("a queue was not drained"))
-			return result{}
+		var times [3]time.Time
+		for i := range times {
+			select {
+			case times[i] = <-marks:
+			case <-time.After(2 * time.Minute):
+				check(errors.New("a queue was not drained"))
+			}
 		}
+		return result{rate: float64(l.count-2*edge) / times[1].Sub(times[0]).Seconds(), allocs: (mallocs() - allocs) / float64(l.count)}
 	}
 }
 
@@ -172,6 +172,10 @@ func (b *bench) consumer() {
 			store := k.open(scope)
 			r := store.recipes[min(1, len(store.recipes)-1)] // with a connection for each subscription
 			tunings := []func() result{l.drain(stockConsumer(r, 64, 16))}
+			concurrency, prefetch := tunedConcurrency, tunedPrefetch
+			if l.count < 5*prefetch {
+				concurrency, prefetch, tunings[0] = 16, 64, l.drain(stockConsumer(r, 16, 4))
+			}
 			if floor > 0 {
 				tunings = append(tunings, l.drain(stockConsumer(r, 16, 64)), l.drain(stockConsumer(r, 64, 64)))
 			}
@@ -179,14 +183,14 @@ func (b *bench) consumer() {
 			if bareFloor > 0 {
 				sides = append(sides, baseline("bare router, no dedup", bareFloor, l.drain(bareRouter(256)), l.drain(bareRouter(tunedPrefetch))))
 			}
-			return l.drain(ourConsumer(store.guard(scope, dedup.Config{}), tunedConcurrency, tunedPrefetch)), sides
+			return l.drain(ourConsumer(store.guard(scope, dedup.Config{}), concurrency, prefetch)), sides
 		})
 	}
 	usual := backlog{queueType: "classic", count: 50_000, size: 256}
 	measure(single, usual, 2, 0.75)
 	measure(single, backlog{queueType: "quorum", count: 30_000, size: 256}, 2, 0.75)
 	measure(single, backlog{queueType: "classic", count: 30_000, size: 100, duplicates: 50}, 0, 0)
-	measure(single, backlog{queueType: "classic", count: 300, size: 1_000_000}, 0, 0)
+	measure(single, backlog{queueType: "classic", count: 700, size: 1_000_000}, 0, 0)
 	for _, store := range others {
 		measure(store, backlog{queueType: "classic", count: 10_000, size: 256}, 0, 0)
 	}

@@ -5,8 +5,11 @@ import (
 	"sync"
 )
 
-// keepBuffer is the largest write buffer that is kept for reuse.
-const keepBuffer = 4 << 20
+// chunk is a piece of the write buffer, which so grows without copying, and
+// holds no memory while idle.
+type chunk [64 << 10]byte
+
+var chunks = sync.Pool{New: func() any { return new(chunk) }}
 
 // socket gathers writes. amqp091 flushes after every publish and ack, and holds
 // its locks while it does; here a write only appends to a buffer, and whatever
@@ -19,7 +22,7 @@ type socket struct {
 
 	mu      sync.Mutex
 	ready   sync.Cond
-	pending []byte
+	pending [][]byte // each the start of a chunk
 	err     error
 }
 
@@ -36,13 +39,21 @@ func (s *socket) Write(p []byte) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
-	s.pending = append(s.pending, p...)
+	for rest := p; len(rest) > 0; {
+		last := len(s.pending) - 1
+		if last < 0 || len(s.pending[last]) == len(chunk{}) {
+			fresh, _ := chunks.Get().(*chunk)
+			s.pending, last = append(s.pending, fresh[:0]), last+1
+		}
+		n := min(len(rest), len(chunk{})-len(s.pending[last]))
+		s.pending[last], rest = append(s.pending[last], rest[:n]...), rest[n:]
+	}
 	s.ready.Signal()
 	return len(p), nil
 }
 
 func (s *socket) flush() {
-	var buffer []byte
+	var buffer, scratch [][]byte
 	for {
 		s.mu.Lock()
 		for len(s.pending) == 0 && s.err == nil {
@@ -54,13 +65,15 @@ func (s *socket) flush() {
 		if closed {
 			return
 		}
-		if _, err := s.Conn.Write(buffer); err != nil {
+		scratch = append(scratch[:0], buffer...)
+		if _, err := new(net.Buffers(scratch)).WriteTo(s.Conn); err != nil {
 			_ = s.fail(err)
 			return
 		}
-		if cap(buffer) > keepBuffer {
-			buffer = nil
+		for _, written := range buffer {
+			chunks.Put((*chunk)(written[:len(chunk{})]))
 		}
+		clear(buffer)
 	}
 }
 
