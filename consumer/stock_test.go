@@ -1,6 +1,7 @@
 package consumer_test
 
 import (
+	"cmp"
 	"math"
 	"testing"
 	"time"
@@ -20,7 +21,7 @@ import (
 )
 
 func newPublisher(t *testing.T, config publisher.Config) *publisher.Publisher {
-	config.URL = broker().URL()
+	config.URL = cmp.Or(config.URL, broker().URL())
 	p, err := publisher.New(config)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, p.Close()) })
@@ -127,6 +128,9 @@ func TestMarshalerTakesEveryHeaderType(t *testing.T) {
 
 // The features are explained in docs/guarantees.md.
 func TestWatermillSuite(t *testing.T) {
+	// It leaves hundreds of queues, and with those of the other tests as well,
+	// RabbitMQ 3.10 stops answering.
+	url := testenv.StartRabbitMQ(t).URL()
 	for name, ordered := range map[string]bool{"concurrent": false, "ordered": true} {
 		t.Run(name, func(t *testing.T) {
 			open := func(t *testing.T, topology *wamqp.Config) (message.Publisher, message.Subscriber) {
@@ -136,11 +140,11 @@ func TestWatermillSuite(t *testing.T) {
 					delays[i] = 10 * time.Millisecond
 				}
 				subscriber, err := consumer.NewSubscriber(consumer.Config{
-					URL: broker().URL(), Topology: topology, Ordered: ordered, RetryDelays: delays,
+					URL: url, Topology: topology, Ordered: ordered, RetryDelays: delays,
 					DrainTimeout: time.Second, Logger: new(testenv.Log).Logger(),
 				})
 				require.NoError(t, err)
-				return newPublisher(t, publisher.Config{Topology: topology}), subscriber
+				return newPublisher(t, publisher.Config{URL: url, Topology: topology}), subscriber
 			}
 			tests.TestPubSub(t, tests.Features{
 				ConsumerGroups: true, Persistent: true, ForceShort: !testenv.Soak,
