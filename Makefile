@@ -1,12 +1,15 @@
 .PHONY: demo payments test lint soak versions fuzz bench chart
 
+# The library, and the suites whose dependencies stay out of its go.mod.
+MODULES = . test
+
 # Compares no dedup, Watermill's Deduplicator and this library. Needs only Go.
 demo:
 	go run ./examples/demo
 
 # Runs the payments example on private servers.
 payments:
-	go run ./internal/cmd/payments
+	go -C test run ./payments
 
 # Installs any missing server, then runs every test. One package runs at a time,
 # as they start servers and some tests hold leases of a second or two.
@@ -14,16 +17,18 @@ test:
 	@for name in redis-server valkey-server rabbitmq-server postgres mariadbd mysqld prometheus docker-compose python3 php; do \
 		scripts/tool $$name >/dev/null || exit; \
 	done
-	go build -race ./...
-	go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
+	for module in $(MODULES); do go -C $$module build -race ./... || exit; done
+	for module in $(MODULES); do go -C $$module test -race -count=1 -p 1 -parallel 8 -timeout 20m ./... || exit; done
 
 lint:
-	"$$(scripts/tool golangci-lint)" run --build-tags soak ./...
+	linter=$$(scripts/tool golangci-lint) && for module in $(MODULES); do \
+		(cd $$module && "$$linter" run --build-tags soak ./...) || exit; \
+	done
 
 # The fault tests and Watermill's suite at full length.
 soak:
-	go test -tags soak -count=1 -p 1 -parallel 4 -timeout 60m -v ./internal/faults
-	go test -tags soak -count=1 -parallel 4 -timeout 20m -run TestWatermillSuite ./consumer
+	go -C test test -tags soak -count=1 -p 1 -parallel 4 -timeout 60m -v ./faults
+	go -C test test -tags soak -count=1 -parallel 4 -timeout 20m ./pubsub
 
 # The tests on the oldest supported servers. Needs micromamba.
 versions:
@@ -36,8 +41,8 @@ fuzz:
 
 # Every interface beside its baseline. ONLY=regexp picks rows.
 bench:
-	go run ./internal/bench -only '$(ONLY)'
+	go -C test run ./bench -only '$(ONLY)'
 
 # The same, written to docs/performance.md and its chart.
 chart:
-	go run ./internal/bench -only '$(ONLY)' -write docs
+	go -C test run ./bench -only '$(ONLY)' -write ../docs

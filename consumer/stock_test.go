@@ -1,7 +1,6 @@
 package consumer_test
 
 import (
-	"cmp"
 	"math"
 	"testing"
 	"time"
@@ -9,7 +8,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill"
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v2/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/pubsub/tests"
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -21,7 +19,7 @@ import (
 )
 
 func newPublisher(t *testing.T, config publisher.Config) *publisher.Publisher {
-	config.URL = cmp.Or(config.URL, broker().URL())
+	config.URL = broker().URL()
 	p, err := publisher.New(config)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, p.Close()) })
@@ -124,36 +122,4 @@ func TestMarshalerTakesEveryHeaderType(t *testing.T) {
 		"i64": "9223372036854775807", "f32": "1.5", "f64": "0.1", "bytes": "b", "decimal": "-12.34",
 		"time": "1970-01-01T00:00:00Z", "array": `["a",1,"NaN","b"]`, "table": `{"t":"1970-01-01T00:00:00Z"}`,
 	}, msg.Metadata)
-}
-
-// The features are explained in docs/guarantees.md.
-func TestWatermillSuite(t *testing.T) {
-	// It leaves hundreds of queues, and with those of the other tests as well,
-	// RabbitMQ 3.10 stops answering.
-	url := testenv.StartRabbitMQ(t).URL()
-	for name, ordered := range map[string]bool{"concurrent": false, "ordered": true} {
-		t.Run(name, func(t *testing.T) {
-			open := func(t *testing.T, topology *wamqp.Config) (message.Publisher, message.Subscriber) {
-				// The suite nacks a message many times and then expects it back.
-				delays := make([]time.Duration, 400)
-				for i := range delays {
-					delays[i] = 10 * time.Millisecond
-				}
-				subscriber, err := consumer.NewSubscriber(consumer.Config{
-					URL: url, Topology: topology, Ordered: ordered, RetryDelays: delays,
-					DrainTimeout: time.Second, Logger: new(testenv.Log).Logger(),
-				})
-				require.NoError(t, err)
-				return newPublisher(t, publisher.Config{URL: url, Topology: topology}), subscriber
-			}
-			tests.TestPubSub(t, tests.Features{
-				ConsumerGroups: true, Persistent: true, ForceShort: !testenv.Soak,
-				GuaranteedOrder: ordered, GuaranteedOrderWithSingleSubscriber: ordered,
-			}, func(t *testing.T) (message.Publisher, message.Subscriber) {
-				return open(t, nil)
-			}, func(t *testing.T, group string) (message.Publisher, message.Subscriber) {
-				return open(t, new(wamqp.NewDurablePubSubConfig("", wamqp.GenerateQueueNameTopicNameWithSuffix(group))))
-			})
-		})
-	}
 }

@@ -20,7 +20,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 var errBoom = errors.New("boom")
 
 // faulty is a memstore, reached through the batcher, that can be made to fail.
-// The same faults are run against real servers in internal/faults.
+// The same faults are run against real servers in test/faults.
 type faulty struct {
 	store   dedup.Store
 	before  atomic.Pointer[func(dedup.Op) error]

@@ -12,11 +12,8 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
-	"github.com/watermilldedup/watermill-dedup/internal/history"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
-
-func TestLinearizable(t *testing.T) { history.Check(t, memstore.New(memstore.Config{}), nil) }
 
 func TestFullStoreRefusesRatherThanForgets(t *testing.T) {
 	for _, config := range []memstore.Config{{MaxKeys: 10}, {MaxBytes: 1000}} {

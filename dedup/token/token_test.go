@@ -19,7 +19,7 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
 
-// Concurrent redemption on every store is tested in internal/sqltest.
+// Concurrent redemption on every store is tested in test/sqltest.
 
 func succeed(context.Context) error { return nil }
 

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// The whole path is tested by TestInboxIsExactlyOnce in internal/faults.
+// The whole path is tested by TestInboxIsExactlyOnce in test/faults.
 func TestBatchCutShortKeepsItsRest(t *testing.T) {
 	rows := []wsql.Row{{Offset: 1}, {Offset: 2}, {Offset: 3}}
 	query, err := mysqlAcks{}.AckMessageQuery(wsql.AckMessageQueryParams{Rows: rows, LastRow: rows[1]})

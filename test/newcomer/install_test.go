@@ -3,6 +3,7 @@ package newcomer
 import (
 	"archive/zip"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -47,7 +48,8 @@ func release(t *testing.T) map[string]string {
 	for path, text := range files(t, "") {
 		tree[strings.TrimPrefix(path, filepath.Clean(testenv.Root())+"/")] = text
 	}
-	delete(tree, ".git")
+	// A module's archive leaves out the modules that are nested in it.
+	maps.DeleteFunc(tree, func(path, _ string) bool { return path == ".git" || strings.HasPrefix(path, "test/") })
 	return tree
 }
 
@@ -91,6 +93,7 @@ func fromZip(t *testing.T, tree map[string]string, proxies string) []string {
 // nothing is fetched and the made-up version stays out of the real cache.
 func TestInstallFromOutside(t *testing.T) {
 	here, tree := shell{t: t, dir: testenv.Root()}, release(t)
+	assert.NotRegexp(t, "porcupine|replace", tree["go.mod"], "what only the suites need stays in their module")
 	here.run("go", "mod", "download")
 	proxies := "file://" + strings.TrimSpace(here.run("go", "env", "GOMODCACHE")) + "/cache/download"
 

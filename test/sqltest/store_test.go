@@ -17,9 +17,9 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 	"github.com/watermilldedup/watermill-dedup/dedup/storetest"
-	"github.com/watermilldedup/watermill-dedup/internal/history"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
+	"github.com/watermilldedup/watermill-dedup/test/history"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

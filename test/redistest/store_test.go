@@ -1,4 +1,4 @@
-package redisstore_test
+package redistest
 
 import (
 	"context"
@@ -14,8 +14,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
 	"github.com/watermilldedup/watermill-dedup/dedup/storetest"
-	"github.com/watermilldedup/watermill-dedup/internal/history"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+	"github.com/watermilldedup/watermill-dedup/test/history"
 )
 
 func nothing(context.Context) ([]byte, error) { return nil, nil }

@@ -1,0 +1,2 @@
+// Package redistest holds the tests of redisstore on each way of running Redis.
+package redistest
