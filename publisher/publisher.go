@@ -87,7 +87,8 @@ type Publisher struct {
 // New connects to the broker. From then on the Publisher reconnects by itself.
 func New(config Config) (*Publisher, error) {
 	dialer, err := rabbit.NewDialer(config.URL, config.URLs, config.TLS)
-	if err = cmp.Or(err, config.validate()); err != nil {
+	err = cmp.Or(err, config.validate())
+	if err != nil {
 		return nil, fmt.Errorf("publisher: %w", err)
 	}
 	config.MaxBody = cmp.Or(config.MaxBody, 16<<20)
@@ -152,9 +153,11 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 func (p *Publisher) publish(topic string, messages []*message.Message) (rabbit.Tally, error) {
 	exchange, key := p.config.Exchange, topic
 	if t := p.config.Topology; t != nil {
-		exchange, key = t.Exchange.GenerateName(topic), t.Publish.GenerateRoutingKey(topic)
+		exchange = t.Exchange.GenerateName(topic)
+		key = t.Publish.GenerateRoutingKey(topic)
 	}
-	backing, outgoing := make([]rabbit.Outgoing, len(messages)), make([]*rabbit.Outgoing, len(messages))
+	backing := make([]rabbit.Outgoing, len(messages))
+	outgoing := make([]*rabbit.Outgoing, len(messages))
 	for i, msg := range messages {
 		backing[i] = rabbit.Outgoing{Exchange: exchange, Key: key, Optional: p.config.AllowUnroutable}
 		outgoing[i] = &backing[i]
@@ -177,14 +180,17 @@ func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) (err err
 		return fmt.Errorf("%w: it is nil", ErrInvalid)
 	}
 	if msg.UUID == "" {
-		if msg.UUID = p.config.NewID(); msg.UUID == "" {
+		msg.UUID = p.config.NewID()
+		if msg.UUID == "" {
 			return fmt.Errorf("%w: Config.NewID returned an empty ID", ErrInvalid)
 		}
 	}
-	if out.Publishing, err = p.config.Marshaler.Marshal(msg); err != nil {
+	out.Publishing, err = p.config.Marshaler.Marshal(msg)
+	if err != nil {
 		return err
 	}
-	out.MessageId, out.DeliveryMode = cmp.Or(out.MessageId, msg.UUID), amqp.Persistent
+	out.MessageId = cmp.Or(out.MessageId, msg.UUID)
+	out.DeliveryMode = amqp.Persistent
 	if len(out.Body) > p.config.MaxBody {
 		return fmt.Errorf("%w: its payload has %d bytes, and Config.MaxBody is %d", ErrInvalid, len(out.Body), p.config.MaxBody)
 	}
@@ -213,7 +219,8 @@ func (p *Publisher) report(messages []*message.Message, tally rabbit.Tally, took
 		{Outcome: dedup.Returned, Count: tally.Returned, Err: err},
 		{Outcome: dedup.PublishFailed, Count: len(messages) - tally.Confirmed - tally.Returned, Err: err},
 	} {
-		if event.Duration = took; event.Count > 0 {
+		event.Duration = took
+		if event.Count > 0 {
 			p.config.Observer(ctx, event)
 		}
 	}

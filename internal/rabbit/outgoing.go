@@ -48,7 +48,8 @@ func (o *Outgoing) Validate(spare int) error {
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
-	if size += headers; size > maxHeaders-spare {
+	size += headers
+	if size > maxHeaders-spare {
 		return fmt.Errorf("%w: its headers have %d bytes, and the limit is %d", ErrInvalid, size, maxHeaders-spare)
 	}
 	return nil

@@ -39,7 +39,7 @@ type Sender struct {
 	window  *semaphore.Weighted
 	ctx     context.Context // ends when Close stops waiting
 	cancel  context.CancelCauseFunc
-	shared  atomic.Pointer[line]
+	shared  atomic.Pointer[confirmChannel]
 	dialing *semaphore.Weighted // guards conn
 
 	conn *Conn
@@ -74,7 +74,8 @@ func (s *Sender) Send(messages ...*Outgoing) (tally Tally, err error) {
 			slots += 1 + len(messages[n].Body)/slotSize
 		}
 		err = s.sendChunk(messages[:n], min(slots, windowSlots), &tally)
-		if messages = messages[n:]; err == nil && tally.Returned > 0 {
+		messages = messages[n:]
+		if err == nil && tally.Returned > 0 {
 			err = ErrUnroutable
 		}
 	}
@@ -92,20 +93,23 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 	var pauses backoff.BackOff
 	alone, nacks := false, 0
 	for {
-		v := s.try(ctx, messages, alone)
-		tally.Confirmed += v.confirmed
-		tally.Returned += v.returned
-		if messages = v.unsettled; len(messages) == 0 {
+		result := s.try(ctx, messages, alone)
+		tally.Confirmed += result.confirmed
+		tally.Returned += result.returned
+		messages = result.unsettled
+		if len(messages) == 0 {
 			return nil
 		}
 		switch {
-		case closedChannel(v.err) && alone:
-			return fmt.Errorf("%w: %w", ErrRefused, v.err)
-		case closedChannel(v.err):
-			alone = true // any call may have caused it; find out where it harms no other
+		case closedChannel(result.err) && alone:
+			return fmt.Errorf("%w: %w", ErrRefused, result.err)
+		case closedChannel(result.err):
+			// Any call may have caused it, so try again where that harms no other.
+			alone = true
 			continue
-		case errors.Is(v.err, errNacked):
-			if nacks++; nacks == maxNacks {
+		case errors.Is(result.err, errNacked):
+			nacks++
+			if nacks == maxNacks {
 				return fmt.Errorf("%w: its queue may be full, or without a quorum", ErrRefused)
 			}
 		}
@@ -115,7 +119,7 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 		select {
 		case <-time.After(pauses.NextBackOff()):
 		case <-ctx.Done():
-			return fmt.Errorf("%w: %w: %w", ErrUnconfirmed, v.err, context.Cause(ctx))
+			return fmt.Errorf("%w: %w: %w", ErrUnconfirmed, result.err, context.Cause(ctx))
 		}
 	}
 }
@@ -126,31 +130,34 @@ func closedChannel(err error) bool {
 	return errors.As(err, &exception) && exception.Server && exception.Recover
 }
 
-func (s *Sender) try(ctx context.Context, messages []*Outgoing, alone bool) verdict {
-	l, err := s.line(ctx)
+// try sends messages once: on the shared channel, or alone on one of their own.
+func (s *Sender) try(ctx context.Context, messages []*Outgoing, alone bool) batchResult {
+	channel, err := s.sharedChannel(ctx)
 	if err == nil && alone {
-		if l, err = openLine(ctx, l.conn, len(messages)); err == nil {
-			defer context.AfterFunc(ctx, l.conn.Abort)()
-			defer l.ch.Close()
-		}
+		channel, err = openConfirmChannel(ctx, channel.conn, len(messages))
 	}
 	if err != nil {
-		return verdict{unsettled: messages, err: fmt.Errorf("%v", err)} //nolint:errorlint // not the messages' fault, so not to be matched
+		return batchResult{unsettled: messages, err: fmt.Errorf("%v", err)} //nolint:errorlint // not the messages' fault, so not to be matched
 	}
-	return l.send(ctx, messages)
+	if alone {
+		defer context.AfterFunc(ctx, channel.conn.Abort)()
+		defer channel.ch.Close()
+	}
+	return channel.send(ctx, messages)
 }
 
-// line returns the shared line, opening it and its connection if they are closed.
-func (s *Sender) line(ctx context.Context) (*line, error) {
-	if l := s.shared.Load(); l != nil && !l.ch.IsClosed() {
-		return l, nil
+// sharedChannel returns the channel that calls share, opening it and its
+// connection if they are closed.
+func (s *Sender) sharedChannel(ctx context.Context) (*confirmChannel, error) {
+	if shared := s.shared.Load(); shared != nil && !shared.ch.IsClosed() {
+		return shared, nil
 	}
 	if err := s.dialing.Acquire(ctx, 1); err != nil {
 		return nil, errors.New("still connecting to RabbitMQ")
 	}
 	defer s.dialing.Release(1)
-	if l := s.shared.Load(); l != nil && !l.ch.IsClosed() {
-		return l, nil
+	if shared := s.shared.Load(); shared != nil && !shared.ch.IsClosed() {
+		return shared, nil
 	}
 	if s.conn == nil || s.conn.IsClosed() {
 		conn, err := s.dialer.Dial(ctx)
@@ -159,13 +166,13 @@ func (s *Sender) line(ctx context.Context) (*line, error) {
 		}
 		s.conn = conn
 	}
-	l, err := openLine(ctx, s.conn, windowSlots)
+	shared, err := openConfirmChannel(ctx, s.conn, windowSlots)
 	if err != nil {
 		s.conn.Abort()
 		return nil, err
 	}
-	s.shared.Store(l)
-	return l, nil
+	s.shared.Store(shared)
+	return shared, nil
 }
 
 // Probe finds out whether the user may publish to queues, with an empty message
@@ -183,11 +190,11 @@ func (s *Sender) WithChannel(fn func(*amqp.Channel) error) error {
 	defer s.calls.Done()
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
 	defer cancel()
-	l, err := s.line(ctx)
+	shared, err := s.sharedChannel(ctx)
 	if err != nil {
 		return err
 	}
-	return l.conn.WithChannel(ctx, fn)
+	return shared.conn.WithChannel(ctx, fn)
 }
 
 func (s *Sender) enter() bool {

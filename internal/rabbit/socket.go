@@ -43,10 +43,12 @@ func (s *socket) Write(p []byte) (int, error) {
 		last := len(s.pending) - 1
 		if last < 0 || len(s.pending[last]) == len(chunk{}) {
 			fresh, _ := chunks.Get().(*chunk)
-			s.pending, last = append(s.pending, fresh[:0]), last+1
+			s.pending = append(s.pending, fresh[:0])
+			last++
 		}
 		n := min(len(rest), len(chunk{})-len(s.pending[last]))
-		s.pending[last], rest = append(s.pending[last], rest[:n]...), rest[n:]
+		s.pending[last] = append(s.pending[last], rest[:n]...)
+		rest = rest[n:]
 	}
 	s.ready.Signal()
 	return len(p), nil
