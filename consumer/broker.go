@@ -27,7 +27,7 @@ type broker struct {
 
 func newBroker(config Config) (*broker, error) {
 	config = config.withDefaults()
-	dialer, err := rabbit.NewDialer(config.URL, config.URLs, config.TLS)
+	dialer, err := rabbit.NewDialer(rabbit.Endpoint{URL: config.URL, URLs: config.URLs, TLS: config.TLS})
 	if err = cmp.Or(err, config.validate()); err != nil {
 		return nil, fmt.Errorf("consumer: %w", err)
 	}

@@ -51,6 +51,13 @@ type Config struct {
 	URLs []string
 	// TLS is used for amqps:// addresses. Default the system's roots.
 	TLS *tls.Config
+	// Credentials, if set, is called at every connect, and overrides the user and
+	// password of the URLs. It has ten seconds. If it fails or panics, so does
+	// that connect; its error is shown, so keep the password out of it.
+	Credentials func(ctx context.Context) (user, password string, err error)
+	// ConnectionName is what the broker shows as connection_name, in at most 255
+	// bytes. Default the program's name.
+	ConnectionName string
 
 	// Exchange, if set, is an existing exchange to publish to; the topic is then
 	// the routing key. By default the topic is a queue's name.
@@ -86,7 +93,9 @@ type Publisher struct {
 
 // New connects to the broker. From then on the Publisher reconnects by itself.
 func New(config Config) (*Publisher, error) {
-	dialer, err := rabbit.NewDialer(config.URL, config.URLs, config.TLS)
+	dialer, err := rabbit.NewDialer(rabbit.Endpoint{
+		URL: config.URL, URLs: config.URLs, TLS: config.TLS, Credentials: config.Credentials, Name: config.ConnectionName,
+	})
 	err = cmp.Or(err, config.validate())
 	if err != nil {
 		return nil, fmt.Errorf("publisher: %w", err)

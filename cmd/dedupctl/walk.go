@@ -26,7 +26,7 @@ func (a *app) dialer() (*rabbit.Dialer, error) {
 	if a.AMQP == "" {
 		return nil, exit(exitUsage, "this command needs --amqp or DEDUP_AMQP")
 	}
-	dialer, err := rabbit.NewDialer(a.AMQP, nil, nil)
+	dialer, err := rabbit.NewDialer(rabbit.Endpoint{URL: a.AMQP})
 	if err != nil {
 		return nil, exit(exitUsage, "--amqp: %v", err)
 	}

@@ -4,11 +4,14 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -23,18 +26,36 @@ const (
 	closeTimeout = 3 * time.Second
 )
 
+// Endpoint says where the broker is, and how to log in.
+type Endpoint struct {
+	// URL is the broker's address, and URLs are more nodes of the same cluster.
+	URL  string
+	URLs []string
+	// TLS is used for amqps:// addresses.
+	TLS *tls.Config
+	// Credentials, if set, is called at every Dial, and overrides the user and
+	// password of the URLs. Dials may overlap, and so may its calls.
+	Credentials func(ctx context.Context) (user, password string, err error)
+	// Name is what the broker shows as connection_name. Default the program's name.
+	Name string
+}
+
 // Dialer connects to the first of several brokers that answers.
 type Dialer struct {
-	urls []string
-	tls  *tls.Config
-	next atomic.Uint32 // the address to try first
+	urls        []string
+	tls         *tls.Config
+	credentials func(ctx context.Context) (user, password string, err error)
+	name        string
+	// next is the address to try first. Dialers made by Named share it, so that
+	// only one of them waits for a node that is down.
+	next *atomic.Uint32
 }
 
 // NewDialer checks the addresses. Its errors never quote them, as they hold passwords.
-func NewDialer(url string, more []string, tlsConfig *tls.Config) (*Dialer, error) {
-	urls := slices.Clone(more)
-	if url != "" {
-		urls = slices.Insert(urls, 0, url)
+func NewDialer(endpoint Endpoint) (*Dialer, error) {
+	urls := slices.Clone(endpoint.URLs)
+	if endpoint.URL != "" {
+		urls = slices.Insert(urls, 0, endpoint.URL)
 	}
 	if len(urls) == 0 {
 		return nil, errors.New("a broker URL is required, such as amqp://user:password@localhost:5672/")
@@ -44,11 +65,39 @@ func NewDialer(url string, more []string, tlsConfig *tls.Config) (*Dialer, error
 		if err != nil || StrayAt(url) {
 			return nil, fmt.Errorf("broker URL %d is not of the form amqp://user:password@host:port/vhost; percent-encode special characters in the password", i+1)
 		}
-		if tlsConfig != nil && uri.Scheme != "amqps" {
+		if endpoint.TLS != nil && uri.Scheme != "amqps" {
 			return nil, fmt.Errorf("TLS is set, but broker URL %d does not start with amqps://", i+1)
 		}
 	}
-	return &Dialer{urls: urls, tls: tlsConfig}, nil
+	// The name travels in the handshake, where an oversized frame gets no explanation.
+	if len(endpoint.Name) > MaxName {
+		return nil, fmt.Errorf("the connection name has %d bytes, and the limit is %d", len(endpoint.Name), MaxName)
+	}
+	return &Dialer{
+		urls: urls, tls: endpoint.TLS, credentials: endpoint.Credentials,
+		name: cmp.Or(endpoint.Name, programName()), next: new(atomic.Uint32),
+	}, nil
+}
+
+func programName() string {
+	if len(os.Args) == 0 {
+		return "watermill-dedup"
+	}
+	return filepath.Base(os.Args[0])
+}
+
+// Named returns a Dialer like d, whose connections have a space and suffix added
+// to their name.
+func (d *Dialer) Named(suffix string) *Dialer {
+	named := *d
+	named.name += " " + suffix
+	return &named
+}
+
+// Vhost returns the virtual host of the first address.
+func (d *Dialer) Vhost() string {
+	uri, _ := amqp.ParseURI(d.urls[0]) // NewDialer has checked it.
+	return uri.Vhost
 }
 
 // StrayAt reports whether url has an @ after its host, which means that part of
@@ -61,11 +110,15 @@ func StrayAt(url string) bool {
 
 // Dial tries each address once, starting with the last that worked.
 func (d *Dialer) Dial(ctx context.Context) (*Conn, error) {
+	fetched, err := d.fetchLogin(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("fetch the credentials for RabbitMQ: %w", err)
+	}
 	var errs []error
 	first := int(d.next.Load())
 	for n := range d.urls {
 		i := (first + n) % len(d.urls)
-		conn, err := d.dial(ctx, d.urls[i])
+		conn, err := d.dial(ctx, d.urls[i], fetched)
 		if err == nil {
 			d.next.Store(uint32(i))
 			return conn, nil
@@ -80,13 +133,21 @@ func (d *Dialer) Dial(ctx context.Context) (*Conn, error) {
 	return nil, errors.Join(errs...)
 }
 
-func (d *Dialer) dial(ctx context.Context, url string) (*Conn, error) {
+func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, error) {
+	properties := amqp.NewConnectionProperties()
+	properties.SetClientConnectionName(strings.ToValidUTF8(d.name, "?"))
+	mechanisms, err := loginMechanisms(url, fetched)
+	if err != nil {
+		return nil, err
+	}
+
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	c := &Conn{}
 	stopAbort := func() bool { return false }
-	var err error
 	c.Connection, err = amqp.DialConfig(url, amqp.Config{
+		SASL:            mechanisms,
+		Properties:      properties,
 		TLSClientConfig: d.tls.Clone(),
 		Dial: func(network, addr string) (net.Conn, error) {
 			raw, err := new(net.Dialer).DialContext(ctx, network, addr)
