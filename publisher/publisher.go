@@ -34,6 +34,10 @@ var (
 	// ErrUnconfirmed means that the broker may or may not have a message.
 	// Publish it again: its ID is the same.
 	ErrUnconfirmed = rabbit.ErrUnconfirmed
+	// ErrLoginRefused means that the broker refused the user, the password or the
+	// vhost. If a message was on its way when the last connection was lost, the
+	// error is ErrUnconfirmed as well.
+	ErrLoginRefused = rabbit.ErrLoginRefused
 	// ErrClosed means that the Publisher has been closed.
 	ErrClosed = rabbit.ErrClosed
 )
@@ -92,6 +96,7 @@ type Publisher struct {
 }
 
 // New connects to the broker. From then on the Publisher reconnects by itself.
+// It returns [ErrLoginRefused] if the broker does not let the user in.
 func New(config Config) (*Publisher, error) {
 	dialer, err := rabbit.NewDialer(rabbit.Endpoint{
 		URL: config.URL, URLs: config.URLs, TLS: config.TLS, Credentials: config.Credentials, Name: config.ConnectionName,
@@ -143,7 +148,8 @@ func StableID(kind string, key ...string) string {
 // The messages' contexts do not cancel it, as the router publishes outputs
 // after their contexts may have ended; Config.Timeout bounds it.
 //
-// It returns [ErrInvalid], [ErrUnroutable], [ErrRefused], [ErrUnconfirmed] or [ErrClosed].
+// It returns [ErrInvalid], [ErrUnroutable], [ErrRefused], [ErrUnconfirmed],
+// [ErrLoginRefused] or [ErrClosed].
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
@@ -213,9 +219,11 @@ func (p *Publisher) declare(exchange string) error {
 	if t == nil || exchange == "" || p.declared.Contains(exchange) {
 		return nil
 	}
-	err := p.sender.WithChannel(func(ch *amqp.Channel) error { return t.TopologyBuilder.ExchangeDeclare(ch, exchange, *t) })
-	p.declared.Add(exchange, struct{}{})
-	return err
+	return p.sender.WithChannel(func(ch *amqp.Channel) error {
+		// It is remembered only here, so that a failed connect does not count as a try.
+		defer p.declared.Add(exchange, struct{}{})
+		return t.TopologyBuilder.ExchangeDeclare(ch, exchange, *t)
+	})
 }
 
 func (p *Publisher) report(messages []*message.Message, tally rabbit.Tally, took time.Duration, err error) {

@@ -40,6 +40,8 @@ type batchResult struct {
 	// and err says why.
 	unsettled []*Outgoing
 	err       error
+	// unanswered is set if the broker may have one of the unsettled messages.
+	unanswered bool
 }
 
 var errNacked = errors.New("the broker refused the message; its queue may be full or without a quorum")
@@ -100,6 +102,10 @@ func (c *confirmChannel) send(ctx context.Context, messages []*Outgoing) batchRe
 			result.confirmed++
 		}
 	}
+	// A lost channel ends its confirms just as a nack does, so a message without an
+	// ack is known to be nacked only while the channel lasts.
+	unacked := len(confirms) - result.confirmed - result.returned
+	result.unanswered = unacked > 0 && (ctx.Err() != nil || c.ch.IsClosed())
 	switch {
 	case len(result.unsettled) == 0:
 		result.err = nil

@@ -108,13 +108,14 @@ func StrayAt(url string) bool {
 	return end >= 0 && strings.Contains(rest[end:], "@")
 }
 
-// Dial tries each address once, starting with the last that worked.
+// Dial tries each address once, starting with the last that worked. If none
+// works and one refused the login, the error wraps [ErrLoginRefused].
 func (d *Dialer) Dial(ctx context.Context) (*Conn, error) {
 	fetched, err := d.fetchLogin(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("fetch the credentials for RabbitMQ: %w", err)
 	}
-	var errs []error
+	var refusals, failures []error
 	first := int(d.next.Load())
 	for n := range d.urls {
 		i := (first + n) % len(d.urls)
@@ -125,18 +126,24 @@ func (d *Dialer) Dial(ctx context.Context) (*Conn, error) {
 		}
 		d.next.Store(uint32((i + 1) % len(d.urls)))
 		uri, _ := amqp.ParseURI(d.urls[i])
-		errs = append(errs, fmt.Errorf("connect to RabbitMQ at %s:%d: %w", uri.Host, uri.Port, err))
+		err = fmt.Errorf("connect to RabbitMQ at %s:%d: %w", uri.Host, uri.Port, err)
+		if errors.Is(err, ErrLoginRefused) {
+			refusals = append(refusals, err)
+		} else {
+			failures = append(failures, err)
+		}
 		if ctx.Err() != nil {
 			break
 		}
 	}
-	return nil, errors.Join(errs...)
+	// Refusals go first, as HasCode looks only at the first exception.
+	return nil, errors.Join(slices.Concat(refusals, failures)...)
 }
 
 func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, error) {
 	properties := amqp.NewConnectionProperties()
 	properties.SetClientConnectionName(strings.ToValidUTF8(d.name, "?"))
-	mechanisms, err := loginMechanisms(url, fetched)
+	mechanisms, err := loginMechanisms(url, fetched, properties)
 	if err != nil {
 		return nil, err
 	}
@@ -166,7 +173,7 @@ func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, e
 		if c.socket != nil {
 			c.Abort()
 		}
-		return nil, err
+		return nil, explainHandshake(err)
 	}
 	go c.watchBlocked(c.NotifyBlocked(make(chan amqp.Blocking, 4)))
 	return c, nil

@@ -2,12 +2,17 @@ package rabbit
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
+
+// ErrLoginRefused means that the broker said no to the user, the password or the
+// vhost. A broker that is down, or that hangs up without a word, does not give it.
+var ErrLoginRefused = errors.New("the broker refused the login (the username or password, or the vhost)")
 
 // login is a user and a password that Endpoint.Credentials gave.
 type login struct{ user, password string }
@@ -54,8 +59,8 @@ func credentialsPanic(value any) error {
 }
 
 // loginMechanisms returns the ways to log in that url allows, as the fetched
-// user if there is one.
-func loginMechanisms(url string, fetched *login) ([]amqp.Authentication, error) {
+// user if there is one. The properties are those that the handshake will send.
+func loginMechanisms(url string, fetched *login, properties amqp.Table) ([]amqp.Authentication, error) {
 	uri, _ := amqp.ParseURI(url) // NewDialer has checked it.
 	if fetched != nil {
 		uri.Username = fetched.user
@@ -67,16 +72,60 @@ func loginMechanisms(url string, fetched *login) ([]amqp.Authentication, error) 
 	}
 	mechanisms := make([]amqp.Authentication, len(names))
 	for i, name := range names {
+		var mechanism amqp.Authentication
 		switch strings.ToUpper(name) {
 		case "PLAIN":
-			mechanisms[i] = uri.PlainAuth()
+			mechanism = uri.PlainAuth()
 		case "AMQPLAIN":
-			mechanisms[i] = uri.AMQPlainAuth()
+			mechanism = uri.AMQPlainAuth()
 		case "EXTERNAL":
-			mechanisms[i] = &amqp.ExternalAuth{}
+			mechanism = &amqp.ExternalAuth{}
 		default:
 			return nil, fmt.Errorf("the URL's auth_mechanism %q is not PLAIN, AMQPLAIN or EXTERNAL", name)
 		}
+		mechanisms[i] = explicitRefusal{Authentication: mechanism, properties: properties}
 	}
 	return mechanisms, nil
+}
+
+// explicitRefusal asks the broker to say so when it refuses a password. Otherwise
+// RabbitMQ just hangs up, which cannot be told from a restart or a cut link.
+//
+// The request is the client capability authentication_failure_close. amqp091
+// overwrites any capabilities that it is given, but it calls Response after that
+// and before it sends them, so this is the one place where one can be added.
+type explicitRefusal struct {
+	amqp.Authentication
+	properties amqp.Table
+}
+
+func (e explicitRefusal) Response() string {
+	if capabilities, ok := e.properties["capabilities"].(amqp.Table); ok {
+		capabilities["authentication_failure_close"] = true
+	}
+	return e.Authentication.Response()
+}
+
+// explainHandshake tells a refused login from the other ways for a handshake to fail.
+func explainHandshake(err error) error {
+	switch {
+	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost):
+		// amqp091 guesses these when the link closes without a word. They are not
+		// wrapped, as their code would pass for a refusal.
+		return errors.New("the connection closed during the handshake")
+	case HasCode(err, amqp.AccessRefused), refusesVhost(err):
+		return fmt.Errorf("%w: %w", ErrLoginRefused, err)
+	}
+	return err
+}
+
+// refusesVhost reports whether the vhost is missing, or closed to the user. Only
+// the text tells that from a connection limit, which has the same code but passes
+// by itself.
+func refusesVhost(err error) bool {
+	var exception *amqp.Error
+	if !errors.As(err, &exception) || exception.Code != amqp.NotAllowed {
+		return false
+	}
+	return strings.Contains(exception.Reason, "vhost") && !strings.Contains(exception.Reason, "connection limit")
 }

@@ -40,9 +40,11 @@ type Sender struct {
 	ctx     context.Context // ends when Close stops waiting
 	cancel  context.CancelCauseFunc
 	shared  atomic.Pointer[confirmChannel]
-	dialing *semaphore.Weighted // guards conn
+	dialing *semaphore.Weighted // It guards the three fields below.
 
-	conn *Conn
+	conn      *Conn
+	refusal   error // It is the latest refused login.
+	refusedAt time.Time
 
 	mu     sync.Mutex
 	closed bool
@@ -63,6 +65,9 @@ type Tally struct{ Confirmed, Returned int }
 // Send returns nil once the broker has confirmed and routed every message. It
 // sends again, on a new connection if need be, whatever is left unconfirmed.
 // The messages must be valid.
+//
+// A refused login ends it at once with [ErrLoginRefused], and with
+// [ErrUnconfirmed] too if the broker may have a message that it did not answer.
 func (s *Sender) Send(messages ...*Outgoing) (tally Tally, err error) {
 	if !s.enter() {
 		return tally, ErrClosed
@@ -91,7 +96,7 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 	defer s.window.Release(int64(slots))
 
 	var pauses backoff.BackOff
-	alone, nacks := false, 0
+	alone, unanswered, nacks := false, false, 0
 	for {
 		result := s.try(ctx, messages, alone)
 		tally.Confirmed += result.confirmed
@@ -100,7 +105,12 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 		if len(messages) == 0 {
 			return nil
 		}
+		unanswered = unanswered || result.unanswered
 		switch {
+		case errors.Is(result.err, ErrLoginRefused) && unanswered:
+			return fmt.Errorf("%w: %w", ErrUnconfirmed, result.err)
+		case errors.Is(result.err, ErrLoginRefused):
+			return result.err
 		case closedChannel(result.err) && alone:
 			return fmt.Errorf("%w: %w", ErrRefused, result.err)
 		case closedChannel(result.err):
@@ -136,6 +146,9 @@ func (s *Sender) try(ctx context.Context, messages []*Outgoing, alone bool) batc
 	if err == nil && alone {
 		channel, err = openConfirmChannel(ctx, channel.conn, len(messages))
 	}
+	if errors.Is(err, ErrLoginRefused) {
+		return batchResult{unsettled: messages, err: err}
+	}
 	if err != nil {
 		return batchResult{unsettled: messages, err: fmt.Errorf("%v", err)} //nolint:errorlint // not the messages' fault, so not to be matched
 	}
@@ -152,6 +165,7 @@ func (s *Sender) sharedChannel(ctx context.Context) (*confirmChannel, error) {
 	if shared := s.shared.Load(); shared != nil && !shared.ch.IsClosed() {
 		return shared, nil
 	}
+	waitingSince := time.Now()
 	if err := s.dialing.Acquire(ctx, 1); err != nil {
 		return nil, errors.New("still connecting to RabbitMQ")
 	}
@@ -160,7 +174,16 @@ func (s *Sender) sharedChannel(ctx context.Context) (*confirmChannel, error) {
 		return shared, nil
 	}
 	if s.conn == nil || s.conn.IsClosed() {
+		// Calls that waited for one dial share its refusal. If each dialled in turn,
+		// the last would time out, and the broker would see a storm of bad logins.
+		if s.refusedAt.After(waitingSince) {
+			return nil, s.refusal
+		}
 		conn, err := s.dialer.Dial(ctx)
+		if errors.Is(err, ErrLoginRefused) {
+			s.refusal = err
+			s.refusedAt = time.Now()
+		}
 		if err != nil {
 			return nil, err
 		}
