@@ -174,7 +174,7 @@ func (p *Publisher) publish(topic string, messages []*message.Message) (rabbit.T
 	backing := make([]rabbit.Outgoing, len(messages))
 	outgoing := make([]*rabbit.Outgoing, len(messages))
 	for i, msg := range messages {
-		backing[i] = rabbit.Outgoing{Exchange: exchange, Key: key, Optional: p.config.AllowUnroutable}
+		backing[i] = rabbit.Outgoing{Exchange: exchange, Key: key, Optional: p.config.AllowUnroutable, SpareForHistory: true}
 		outgoing[i] = &backing[i]
 		if err := p.marshal(msg, outgoing[i]); err != nil {
 			return rabbit.Tally{}, fmt.Errorf("message %d of %d: %w", i+1, len(messages), err)
@@ -209,7 +209,7 @@ func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) (err err
 	if len(out.Body) > p.config.MaxBody {
 		return fmt.Errorf("%w: its payload has %d bytes, and Config.MaxBody is %d", ErrInvalid, len(out.Body), p.config.MaxBody)
 	}
-	return out.Validate(rabbit.HistoryRoom)
+	return out.Validate()
 }
 
 // declare declares a Topology's exchange. A failure matters only if the publish

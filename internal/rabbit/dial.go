@@ -24,6 +24,10 @@ import (
 const (
 	dialTimeout  = 10 * time.Second
 	closeTimeout = 3 * time.Second
+	// maxFrameSize is offered so that the broker's frame_max decides. With amqp091's
+	// offer of 128 KiB, a message that the broker took from another client could be
+	// too large for us to receive, and would close the connection at each delivery.
+	maxFrameSize = 128 << 20
 )
 
 // Endpoint says where the broker is, and how to log in.
@@ -155,6 +159,7 @@ func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, e
 	c.Connection, err = amqp.DialConfig(url, amqp.Config{
 		SASL:            mechanisms,
 		Properties:      properties,
+		FrameSize:       maxFrameSize,
 		TLSClientConfig: d.tls.Clone(),
 		Dial: func(network, addr string) (net.Conn, error) {
 			raw, err := new(net.Dialer).DialContext(ctx, network, addr)
@@ -192,6 +197,9 @@ func (c *Conn) watchBlocked(changes <-chan amqp.Blocking) {
 		c.blocked.Store(&change)
 	}
 }
+
+// FrameSize returns the frame_max that was negotiated.
+func (c *Conn) FrameSize() int { return c.Config.FrameSize }
 
 // Abort closes the socket.
 func (c *Conn) Abort() { _ = c.socket.Close() }

@@ -10,10 +10,6 @@ import (
 // MaxName is the most bytes in an AMQP name, such as a queue's or a message's ID.
 const MaxName = 255
 
-// maxHeaders keeps a message's properties within RabbitMQ's default frame of
-// 128 KiB. A larger frame would close the whole connection.
-const maxHeaders = 128<<10 - 256
-
 // ErrInvalid means that a message breaks a limit of the protocol.
 var ErrInvalid = errors.New("the message cannot be sent")
 
@@ -23,14 +19,19 @@ type Outgoing struct {
 	Exchange, Key string
 	// Optional means that it is no error if no queue takes the message.
 	Optional bool
+	// Spare is how many bytes must stay free in the frame that holds the properties,
+	// for headers that are added later.
+	Spare int
+	// SpareForHistory keeps [HistoryRoom] free as well, or a quarter of the frame if
+	// that is less, so that ordinary messages still fit the smallest frames.
+	SpareForHistory bool
 	// Sent is set by [Sender.Send] once the message is confirmed and routed.
 	Sent bool
 }
 
-// Validate refuses what the broker would answer by closing the connection.
-// Headers must leave spare bytes unused.
-func (o *Outgoing) Validate(spare int) error {
-	size := 32
+// Validate refuses, with [ErrInvalid], what no connection could carry. Whether
+// the message fits a given connection is for [Outgoing.Fit] to say.
+func (o *Outgoing) Validate() error {
 	for _, field := range [...]struct{ name, value string }{
 		{"exchange", o.Exchange}, {"topic", o.Key}, {"ID", o.MessageId}, {"correlation ID", o.CorrelationId},
 		{"content type", o.ContentType}, {"content encoding", o.ContentEncoding}, {"reply-to", o.ReplyTo},
@@ -39,20 +40,76 @@ func (o *Outgoing) Validate(spare int) error {
 		if len(field.value) > MaxName {
 			return fmt.Errorf("%w: its %s has %d bytes, and the limit is %d", ErrInvalid, field.name, len(field.value), MaxName)
 		}
-		size += 1 + len(field.value)
 	}
-	headers, err := sizeOf(o.Headers)
+	_, err := sizeOf(o.Headers)
 	if err == nil {
 		err = o.Headers.Validate()
 	}
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
-	size += headers
-	if size > maxHeaders-spare {
-		return fmt.Errorf("%w: its headers have %d bytes, and the limit is %d", ErrInvalid, size, maxHeaders-spare)
+	return nil
+}
+
+// Fit returns [ErrInvalid] unless the properties, and the spare bytes, fit a frame
+// of frameSize bytes. Unlike a body, they cannot be split, and a frame that is too
+// large closes the whole connection.
+func (o *Outgoing) Fit(frameSize int) error {
+	size, err := o.headerFrameSize()
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	spare := max(o.Spare, 0)
+	if o.SpareForHistory {
+		spare += min(HistoryRoom, frameSize/4)
+	}
+	if size > frameSize-spare {
+		return fmt.Errorf("%w: its headers have %d bytes, and the limit is %d: frame_max is %d, of which %d must stay free",
+			ErrInvalid, size, max(frameSize-spare, 0), frameSize, spare)
 	}
 	return nil
+}
+
+// headerFrameSize returns the size on the wire of the frame with the properties.
+// It is exact, so that a message which arrived can always be copied as it is.
+func (o *Outgoing) headerFrameSize() (int, error) {
+	const (
+		envelope      = 8  // A frame has a type, a channel, a length and an end mark.
+		contentHeader = 14 // The properties follow a class, a weight, the body's size and flags.
+	)
+	size := envelope + contentHeader
+	for _, text := range [...]string{
+		o.MessageId, o.CorrelationId, o.ContentType, o.ContentEncoding, o.ReplyTo, o.Expiration, o.Type, o.UserId, o.AppId,
+	} {
+		if text != "" {
+			size += 1 + len(text)
+		}
+	}
+	if o.DeliveryMode > 0 {
+		size++
+	}
+	if o.Priority > 0 {
+		size++
+	}
+	if !o.Timestamp.IsZero() {
+		size += 8
+	}
+	if len(o.Headers) == 0 {
+		return size, nil
+	}
+	headers, err := sizeOf(o.Headers)
+	// Unlike a nested table, the outermost has no byte for its type.
+	return size + headers - 1, err
+}
+
+// DeathRoom is the most that the broker adds to a message which is sent to queue
+// through the default exchange, expires there into a quorum queue, and is
+// delivered from that any number of times.
+func DeathRoom(queue string) int {
+	// The name is in x-death as the queue and as the routing key, and again in
+	// x-first-death-queue and x-last-death-queue. The rest of those headers, and the
+	// delivery counts, take under 400 bytes; the margin is for later brokers.
+	return 4*len(queue) + 512
 }
 
 // sizeOf returns the encoded size of a header value.
@@ -88,7 +145,7 @@ func sizeOf(value any) (int, error) {
 		return 2, nil
 	case int16, uint16:
 		return 3, nil
-	case int32, uint32, float32:
+	case int, int32, uint32, float32:
 	case amqp.Decimal:
 		return 6, nil
 	default:

@@ -62,32 +62,87 @@ func NewSender(dialer *Dialer, timeout time.Duration) *Sender {
 // Tally counts what became of the messages of one call.
 type Tally struct{ Confirmed, Returned int }
 
+// sendCall is the state of one call of Send.
+type sendCall struct {
+	messages []*Outgoing
+	tally    Tally
+	// checkedFrame is the smallest frame that all the messages are known to fit, or
+	// zero before the first check.
+	checkedFrame int
+}
+
+// fit checks every message of the call, so that none goes out ahead of one that
+// cannot.
+func (c *sendCall) fit(frameSize int) error {
+	if c.checkedFrame > 0 && frameSize >= c.checkedFrame {
+		return nil
+	}
+	for i, m := range c.messages {
+		if err := m.Fit(frameSize); err != nil {
+			return fmt.Errorf("message %d of %d: %w", i+1, len(c.messages), err)
+		}
+	}
+	c.checkedFrame = frameSize
+	return nil
+}
+
 // Send returns nil once the broker has confirmed and routed every message. It
 // sends again, on a new connection if need be, whatever is left unconfirmed.
-// The messages must be valid.
+// The messages must pass [Outgoing.Validate].
+//
+// If one does not fit the connection's frame, it returns [ErrInvalid] and has sent
+// none. Should a reconnect shrink the frame after some were sent, it returns
+// [ErrUnconfirmed] or [ErrRefused] instead.
 //
 // A refused login ends it at once with [ErrLoginRefused], and with
 // [ErrUnconfirmed] too if the broker may have a message that it did not answer.
-func (s *Sender) Send(messages ...*Outgoing) (tally Tally, err error) {
+func (s *Sender) Send(messages ...*Outgoing) (Tally, error) {
 	if !s.enter() {
-		return tally, ErrClosed
+		return Tally{}, ErrClosed
 	}
 	defer s.calls.Done()
-	for len(messages) > 0 && err == nil {
+	call := &sendCall{messages: messages}
+	if err := s.checkFitEarly(call); err != nil {
+		return Tally{}, err
+	}
+	for len(messages) > 0 {
 		n, slots := 0, 0
 		for ; n < len(messages) && slots < chunkSlots; n++ {
 			slots += 1 + len(messages[n].Body)/slotSize
 		}
-		err = s.sendChunk(messages[:n], min(slots, windowSlots), &tally)
-		messages = messages[n:]
-		if err == nil && tally.Returned > 0 {
-			err = ErrUnroutable
+		if err := s.sendChunk(call, messages[:n], min(slots, windowSlots)); err != nil {
+			return call.tally, err
 		}
+		if call.tally.Returned > 0 {
+			return call.tally, ErrUnroutable
+		}
+		messages = messages[n:]
 	}
-	return tally, err
+	return call.tally, nil
 }
 
-func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error {
+// checkFitEarly checks the call against the latest connection, so that an oversized
+// message waits neither for the window nor for a broker that is down.
+func (s *Sender) checkFitEarly(call *sendCall) error {
+	latest := s.shared.Load()
+	if latest == nil {
+		return nil
+	}
+	unfit := call.fit(latest.conn.FrameSize())
+	if unfit == nil || !latest.conn.IsClosed() {
+		return unfit
+	}
+	// The broker may have come back with a larger frame, which is worth one dial.
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
+	defer cancel()
+	fresh, err := s.sharedChannel(ctx)
+	if err != nil {
+		return unfit
+	}
+	return call.fit(fresh.conn.FrameSize())
+}
+
+func (s *Sender) sendChunk(call *sendCall, messages []*Outgoing, slots int) error {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
 	defer cancel()
 	if err := s.window.Acquire(ctx, int64(slots)); err != nil {
@@ -98,15 +153,17 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 	var pauses backoff.BackOff
 	alone, unanswered, nacks := false, false, 0
 	for {
-		result := s.try(ctx, messages, alone)
-		tally.Confirmed += result.confirmed
-		tally.Returned += result.returned
+		result := s.try(ctx, call, messages, alone)
+		call.tally.Confirmed += result.confirmed
+		call.tally.Returned += result.returned
 		messages = result.unsettled
 		if len(messages) == 0 {
 			return nil
 		}
 		unanswered = unanswered || result.unanswered
 		switch {
+		case errors.Is(result.err, ErrInvalid):
+			return unfitError(result.err, call.tally, unanswered)
 		case errors.Is(result.err, ErrLoginRefused) && unanswered:
 			return fmt.Errorf("%w: %w", ErrUnconfirmed, result.err)
 		case errors.Is(result.err, ErrLoginRefused):
@@ -134,6 +191,18 @@ func (s *Sender) sendChunk(messages []*Outgoing, slots int, tally *Tally) error 
 	}
 }
 
+// unfitError is the error of a call with a message that does not fit the frame.
+// It wraps ErrInvalid only if nothing was sent, as that is what ErrInvalid promises.
+func unfitError(unfit error, tally Tally, unanswered bool) error {
+	switch {
+	case unanswered:
+		return fmt.Errorf("%w: after reconnecting, %s", ErrUnconfirmed, unfit.Error())
+	case tally != Tally{}:
+		return fmt.Errorf("%w: after reconnecting, %s", ErrRefused, unfit.Error())
+	}
+	return unfit
+}
+
 // closedChannel reports whether the broker closed a channel over a message.
 func closedChannel(err error) bool {
 	var exception *amqp.Error
@@ -141,7 +210,7 @@ func closedChannel(err error) bool {
 }
 
 // try sends messages once: on the shared channel, or alone on one of their own.
-func (s *Sender) try(ctx context.Context, messages []*Outgoing, alone bool) batchResult {
+func (s *Sender) try(ctx context.Context, call *sendCall, messages []*Outgoing, alone bool) batchResult {
 	channel, err := s.sharedChannel(ctx)
 	if err == nil && alone {
 		channel, err = openConfirmChannel(ctx, channel.conn, len(messages))
@@ -155,6 +224,9 @@ func (s *Sender) try(ctx context.Context, messages []*Outgoing, alone bool) batc
 	if alone {
 		defer context.AfterFunc(ctx, channel.conn.Abort)()
 		defer channel.ch.Close()
+	}
+	if err := call.fit(channel.conn.FrameSize()); err != nil {
+		return batchResult{unsettled: messages, err: err}
 	}
 	return channel.send(ctx, messages)
 }
