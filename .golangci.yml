@@ -13,7 +13,7 @@ linters:
             - "**/dedup/*.go"
             - "**/dedup/memstore/*.go"
             - "**/dedup/redisstore/*.go"
-            - "**/internal/{handoff,record,redisinfo,rediskey,stableid,transition}/*.go"
+            - "**/internal/{record,redisinfo,rediskey,stableid,transition,usercode}/*.go"
             - "!$test"
           allow:
             - $gostd
@@ -24,13 +24,14 @@ linters:
             - github.com/klauspost/compress/s2
             - github.com/redis/go-redis/v9$
             - github.com/tidwall/gjson
+            - golang.org/x/sync
             - github.com/watermilldedup/watermill-dedup/dedup$
-            - github.com/watermilldedup/watermill-dedup/internal/handoff
             - github.com/watermilldedup/watermill-dedup/internal/record
             - github.com/watermilldedup/watermill-dedup/internal/redisinfo
             - github.com/watermilldedup/watermill-dedup/internal/rediskey
             - github.com/watermilldedup/watermill-dedup/internal/stableid
             - github.com/watermilldedup/watermill-dedup/internal/transition
+            - github.com/watermilldedup/watermill-dedup/internal/usercode
           deny:
             - {pkg: database/sql, desc: SQL belongs in sqlstore and inbox}
         adapters:

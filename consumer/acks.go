@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"time"
@@ -15,10 +16,13 @@ const ackDelay = 10 * time.Millisecond
 // run of finished deliveries. Those beyond a gap wait briefly for it to close
 // and are then acked singly, so a slow handler holds up no other.
 type acks struct {
-	send   func(tag uint64, multiple bool) // must not block
-	gather int                             // finished deliveries that are worth a flush
+	// Neither may block.
+	send     func(tag uint64, multiple bool)
+	sendNack func(tag uint64)
 
 	mu       sync.Mutex
+	gather   int       // finished deliveries that are worth a flush
+	held     bool      // nothing goes out before release
 	open     []openTag // every tag up to highest that is not yet acked, in order
 	highest  uint64
 	finished int
@@ -35,34 +39,70 @@ type openTag struct {
 func (a *acks) finish(tag uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for a.highest < tag {
-		a.highest++
-		a.open = append(a.open, openTag{tag: a.highest})
-	}
-	i, _ := slices.BinarySearchFunc(a.open, tag, func(o openTag, tag uint64) int { return int(int64(o.tag - tag)) })
+	i := a.find(tag)
 	a.open[i].finished = true
-
-	if a.finished++; a.finished >= a.gather {
+	a.finished++
+	if a.held {
+		return
+	}
+	if a.finished >= a.gather {
 		a.ackRun()
 	}
 	if a.finished >= 4*a.gather {
 		a.ackSingly()
 	}
-	if a.finished > 0 && !a.armed {
-		if a.armed = true; a.timer == nil {
-			a.timer = time.AfterFunc(ackDelay, a.flush)
-		} else {
-			a.timer.Reset(ackDelay)
-		}
+	if a.finished == 0 || a.armed {
+		return
 	}
+	a.armed = true
+	if a.timer == nil {
+		a.timer = time.AfterFunc(ackDelay, a.flush)
+	} else {
+		a.timer.Reset(ackDelay)
+	}
+}
+
+// requeue sends a delivery back to its queue.
+func (a *acks) requeue(tag uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	i := a.find(tag)
+	a.open = slices.Delete(a.open, i, i+1)
+	a.sendNack(tag)
+}
+
+// find returns the index of tag among the open ones, adding it if it is new.
+func (a *acks) find(tag uint64) int {
+	for a.highest < tag {
+		a.highest++
+		a.open = append(a.open, openTag{tag: a.highest})
+	}
+	i, _ := slices.BinarySearchFunc(a.open, tag, func(o openTag, tag uint64) int { return cmp.Compare(o.tag, tag) })
+	return i
+}
+
+// setGather sets how many finished deliveries are worth a flush.
+func (a *acks) setGather(n int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.gather = max(n, 1)
+}
+
+// hold keeps acks back, and with them the next delivery, or lets them go again.
+func (a *acks) hold(held bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.held = held
 }
 
 // flush acks everything that is finished.
 func (a *acks) flush() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.ackRun()
-	a.ackSingly()
+	if !a.held {
+		a.ackRun()
+		a.ackSingly()
+	}
 }
 
 func (a *acks) ackRun() {
@@ -85,5 +125,6 @@ func (a *acks) ackSingly() {
 		}
 		return o.finished
 	})
-	a.finished, a.armed = 0, false
+	a.finished = 0
+	a.armed = false
 }

@@ -27,53 +27,84 @@ type broker struct {
 
 func newBroker(config Config) (*broker, error) {
 	config = config.withDefaults()
-	dialer, err := rabbit.NewDialer(rabbit.Endpoint{URL: config.URL, URLs: config.URLs, TLS: config.TLS})
-	if err = cmp.Or(err, config.validate()); err != nil {
+	dialer, err := rabbit.NewDialer(rabbit.Endpoint{
+		URL: config.URL, URLs: config.URLs, TLS: config.TLS, Credentials: config.Credentials, Name: config.ConnectionName,
+	})
+	if err := cmp.Or(err, config.validate()); err != nil {
 		return nil, fmt.Errorf("consumer: %w", err)
 	}
-	return &broker{config: config, dialer: dialer, sender: rabbit.NewSender(dialer, copyTimeout)}, nil
+	return &broker{config: config, dialer: dialer, sender: rabbit.NewSender(dialer.Named("copies"), copyTimeout)}, nil
 }
 
-// subscribe opens a subscription to each of queues, or to none: all are declared
-// and checked before any is consumed.
-func (b *broker) subscribe(ctx context.Context, queues []Queue, mayCopy func() error) (subs []*subscription, err error) {
-	defer func() {
-		if err != nil {
-			for _, sub := range subs {
-				sub.first.close()
-			}
-		}
-	}()
-	for _, q := range queues {
-		sub, err := b.connect(ctx, q)
-		if err != nil {
-			return subs, err
-		}
-		subs = append(subs, sub)
+// start runs subs until ctx ends, and returns once their handlers may run. Every
+// queue is declared and checked before any is consumed, and every redelivery is
+// secured before any handler gets the chance to end the process.
+//
+// Unless it returns an error, wait must be called. That returns once all have drained.
+func (b *broker) start(ctx context.Context, subs []*subscription, mayCopy func() error) (wait func() error, err error) {
+	conns, err := connectAll(ctx, subs, mayCopy)
+	if err != nil {
+		return nil, err
 	}
-	if err := mayCopy(); err != nil {
-		return subs, err
+	ctx, cancel := context.WithCancel(ctx)
+	results := make(chan error, len(subs))
+	for i, sub := range subs {
+		go func() { results <- sub.run(ctx, conns[i]) }()
+	}
+	wait = func() (err error) {
+		defer cancel()
+		for range subs {
+			err = errors.Join(err, <-results)
+		}
+		return err
+	}
+
+	for _, sub := range subs {
+		select {
+		case err = <-sub.started:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+		if err != nil {
+			cancel()
+			_ = wait() // No handler has run, so there is nothing to report of the drain.
+			return nil, err
+		}
 	}
 	for _, sub := range subs {
-		if err := sub.first.consume(ctx); refused(err) {
-			return subs, sub.failed(err)
-		} else if err != nil {
-			sub.first.end(err) // run will reconnect
-		}
+		sub.scheduler.release()
 	}
-	return subs, nil
+	return wait, nil
 }
 
-// refused reports whether the broker said no to the settings or the user.
+func connectAll(ctx context.Context, subs []*subscription, mayCopy func() error) (conns []*rabbit.Conn, err error) {
+	defer func() {
+		for i := 0; err != nil && i < len(conns); i++ {
+			conns[i].Shut()
+		}
+	}()
+	for _, sub := range subs {
+		conn, err := sub.connectFirst(ctx)
+		if err != nil {
+			return conns, err
+		}
+		conns = append(conns, conn)
+	}
+	return conns, mayCopy()
+}
+
+// refused reports whether trying again cannot help, as the broker said no to the
+// settings or the user, or the queue is of a kind that we cannot consume.
 func refused(err error) bool {
-	return rabbit.HasCode(err, amqp.AccessRefused, amqp.NotAllowed, amqp.PreconditionFailed, amqp.CommandInvalid, amqp.ResourceLocked)
+	return errors.Is(err, errStream) ||
+		rabbit.HasCode(err, amqp.AccessRefused, amqp.NotAllowed, amqp.PreconditionFailed, amqp.CommandInvalid, amqp.ResourceLocked)
 }
 
 // checkMayCopy finds out now, not at the first failed message, whether the user
 // may publish. Only a refusal counts: a broker that blocks publishers needs its
 // consumers to start.
 func (b *broker) checkMayCopy() error {
-	probe := rabbit.NewSender(b.dialer, probeTimeout)
+	probe := rabbit.NewSender(b.dialer.Named("probe"), probeTimeout)
 	defer probe.Close(0)
 	if err := probe.Probe(); errors.Is(err, rabbit.ErrRefused) {
 		return fmt.Errorf("consumer: retrying and parking need write permission on amq.default: %w", err)

@@ -2,12 +2,12 @@ package consumer
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
-	"slices"
 	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v2/pkg/amqp"
@@ -15,6 +15,8 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/policy"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // Config sets up a [Consumer], which requires URL and Guard, or a [Subscriber].
@@ -25,6 +27,12 @@ type Config struct {
 	URLs []string
 	// TLS is used for amqps:// addresses. Default the system's roots.
 	TLS *tls.Config
+	// Credentials, if set, is called at each connect, in place of the URL's user
+	// and password.
+	Credentials func(ctx context.Context) (user, password string, err error)
+	// ConnectionName starts the names under which the broker lists our
+	// connections. Default the program's name.
+	ConnectionName string
 
 	// Guard deduplicates every handler. The Consumer does not close it.
 	Guard *dedup.Guard
@@ -38,14 +46,26 @@ type Config struct {
 
 	// Concurrency is the most handlers that run at once for a queue. Default 64.
 	Concurrency int
-	// Prefetch is how many messages a queue sends ahead. All of them must be
-	// handled within the broker's consumer timeout. Default 4 × Concurrency.
+	// Prefetch is the most messages that a queue sends ahead. Fewer are taken at
+	// the start, and while handlers are slow. Default 4 × Concurrency.
 	Prefetch int
+	// PrefetchBytes is about the most bytes of a queue's messages that are in hand.
+	// One message is always taken, however large. Default 32 MiB.
+	PrefetchBytes int
+	// RateLimit is the most deliveries a second that this process handles, for
+	// each queue. Default no limit.
+	RateLimit float64
 	// Ordered handles one message at a time, and retries it in place.
 	Ordered bool
 	// RetryDelays is the pause before each retry; after the last, the message is
 	// parked. Default 1 s, 5 s, 30 s, 2 min. Empty but not nil means no retries.
 	RetryDelays []time.Duration
+	// IgnoreOutages spends attempts even when many messages fail and none succeeds.
+	// By default that is taken for an outage, and the queue is only probed.
+	IgnoreOutages bool
+	// OnParked is called once a message is in the dead queue, and before the
+	// original is acked, so a crash can repeat the call but not skip it.
+	OnParked func(msg *message.Message, reason error)
 	// DrainTimeout is how long shutdown waits for running handlers before it
 	// cancels their contexts. Default 25 s.
 	DrainTimeout time.Duration
@@ -67,12 +87,18 @@ type Queue struct {
 	// Name is the queue's name. One that exists is used as it is; a missing one
 	// is declared as a quorum queue.
 	Name string
+	// Arguments, if not nil, are what a missing queue is declared with instead.
+	// Empty ones give the plain queue that Celery and stock Watermill declare.
+	Arguments amqp.Table
 	// Bindings are made at start and after every reconnect.
 	Bindings []Binding
-	// Concurrency overrides the Config's.
+	// Concurrency and RateLimit override the Config's.
 	Concurrency int
-	// Ordered turns on the ordered mode for this queue.
-	Ordered bool
+	RateLimit   float64
+	// RetryDelays, if not nil, replaces the Config's.
+	RetryDelays []time.Duration
+	// Ordered and IgnoreOutages turn those settings on for this queue.
+	Ordered, IgnoreOutages bool
 	// Dedup replaces the Config's.
 	Dedup *dedup.MiddlewareConfig
 }
@@ -97,10 +123,9 @@ const (
 func (c Config) withDefaults() Config {
 	c.Concurrency = cmp.Or(c.Concurrency, 64)
 	c.DrainTimeout = cmp.Or(c.DrainTimeout, 25*time.Second)
-	c.Logger = cmp.Or(c.Logger, slog.Default())
-	if c.RetryDelays = slices.Clone(c.RetryDelays); c.RetryDelays == nil {
-		c.RetryDelays = []time.Duration{time.Second, 5 * time.Second, 30 * time.Second, 2 * time.Minute}
-	}
+	c.PrefetchBytes = cmp.Or(c.PrefetchBytes, 32<<20)
+	c.Logger = usercode.Logger(c.Logger)
+	c.RetryDelays = policy.Schedule(c.RetryDelays)
 	if c.Marshaler == nil {
 		c.Marshaler = Marshaler{}
 	}
@@ -110,26 +135,39 @@ func (c Config) withDefaults() Config {
 	return c
 }
 
+// forQueue returns the settings that hold for q.
+func (c Config) forQueue(q Queue) Config {
+	c.Concurrency = cmp.Or(q.Concurrency, c.Concurrency)
+	c.RateLimit = cmp.Or(q.RateLimit, c.RateLimit)
+	c.Prefetch = cmp.Or(c.Prefetch, min(4*max(c.Concurrency, 1), maxPrefetch))
+	c.Ordered = c.Ordered || q.Ordered
+	c.IgnoreOutages = c.IgnoreOutages || q.IgnoreOutages
+	c.RetryDelays = policy.Schedule(q.RetryDelays, c.RetryDelays)
+	if q.Dedup != nil {
+		c.Dedup = *q.Dedup
+	}
+	return c
+}
+
 func (c Config) validate() error {
 	for _, delay := range c.RetryDelays {
 		if delay < time.Millisecond || delay > maxDelay {
-			return fmt.Errorf("Config.RetryDelays holds %v; each must be between 1ms and 24 days", delay)
+			return fmt.Errorf("RetryDelays holds %v; each must be between 1ms and 24 days", delay)
 		}
 	}
 	switch t := c.Topology; {
+	case c.Concurrency < 1 || c.Concurrency > maxPrefetch:
+		return fmt.Errorf("the Concurrency is %d; it must be between 1 and %d", c.Concurrency, maxPrefetch)
 	case c.Prefetch < 0 || c.Prefetch > maxPrefetch:
 		return fmt.Errorf("Config.Prefetch is %d; it must be between 1 and %d", c.Prefetch, maxPrefetch)
+	case c.PrefetchBytes < 0:
+		return errors.New("Config.PrefetchBytes must not be negative")
+	case c.RateLimit < 0 || math.IsNaN(c.RateLimit) || math.IsInf(c.RateLimit, 0):
+		return fmt.Errorf("the RateLimit is %v; it must be a positive number, or zero for none", c.RateLimit)
 	case c.DrainTimeout < 0:
 		return errors.New("Config.DrainTimeout must not be negative")
 	case t != nil && (t.Queue.GenerateName == nil || t.Exchange.GenerateName == nil || t.TopologyBuilder == nil):
 		return errors.New("Config.Topology needs Queue.GenerateName, Exchange.GenerateName and TopologyBuilder")
-	}
-	return validateConcurrency(c.Concurrency)
-}
-
-func validateConcurrency(n int) error {
-	if n < 1 || n > maxPrefetch {
-		return fmt.Errorf("the Concurrency is %d; it must be between 1 and %d", n, maxPrefetch)
 	}
 	return nil
 }

@@ -3,130 +3,153 @@ package consumer
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
+	"github.com/watermilldedup/watermill-dedup/internal/invoke"
+	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
-// This file decides what becomes of a delivery. It is acked only when it has
-// been handled, or when the broker has confirmed a copy. It is never nacked,
-// which would spend a quorum queue's delivery limit.
+// This file carries out the policy's decisions. A delivery is acked only when it
+// has been handled, or when the broker has confirmed a copy. A failure is never
+// nacked, which would spend a quorum queue's delivery limit.
 
-// settle acts on a job's verdict and frees its slot. Copies are made in the
-// background, within the prefetch, so that a broker which blocks publishers does
-// not block the slots.
-func (s *subscription) settle(j *job, failure *handoff.Failure) {
-	defer s.freeSlot()
+// settle acts on the result of a job's run. Copies are made in the background,
+// within the window, so that a broker which blocks publishers blocks no worker.
+func (s *subscription) settle(j *job, result invoke.Result) {
+	session := j.lane.session
+	if result.Err != nil && (errors.Is(result.Err, errStopped) || s.handlers.Err() != nil) {
+		session.returnLater(j)
+		return
+	}
+	ran := !j.looking && !result.Skipped && !policy.Refused(result.Err)
+	outage := ran && s.learnFrom(j, result.Err)
+	if result.Err != nil && session.alive.Err() != nil {
+		if ran {
+			s.late.add(j, result)
+		}
+		j.drop()
+		return
+	}
+
+	now := time.Now()
+	decision := s.policy.OnVerdict(j.history, policy.Result{
+		Source: j.lane.source, Err: result.Err, Looked: j.looking, Outage: outage, Retention: result.Retention, Started: j.started, Now: now,
+	})
 	switch {
-	case failure == nil:
+	case decision.Action == policy.Ack:
 		j.ack()
-	case j.session.ctx.Err() != nil: // the broker has it back
-	case failure.Blameless && closed(s.stop):
-		s.giveBack(j)
+	case decision.Action == policy.Wait && s.policy.InPlace(j.lane.source):
+		go s.waitInPlace(j, decision)
 	default:
-		s.busy.Go(func() {
-			delay, outcome := s.next(j, failure)
-			if outcome == dedup.DeadLettered {
-				s.park(j, failure.Err)
-			} else if s.move(j, s.Delay(delay)) {
-				s.report(j, outcome, delay, failure.Err)
-			}
-		})
+		go s.move(j, decision, now)
 	}
 }
 
-// next counts a failure, and says whether the message is tried again and when.
-func (s *subscription) next(j *job, failure *handoff.Failure) (time.Duration, dedup.Outcome) {
-	if failure.Blameless {
-		return deferDelay, dedup.Deferred
+// learnFrom notes what a handler's run says about the process and its
+// dependencies, and reports whether its failure is put down to an outage.
+func (s *subscription) learnFrom(j *job, err error) (outage bool) {
+	s.health.storeWorks()
+	if j.lane.source == policy.FromSuspect {
+		s.trusting.Store(true)
 	}
-	h := &j.history
-	h.Attempts++
-	h.Reason = failure.Err.Error()
-	if dedup.IsPermanent(failure.Err) || h.Attempts > len(s.config.RetryDelays) {
-		return 0, dedup.DeadLettered
-	}
-	return s.config.RetryDelays[h.Attempts-1], dedup.Retried
-}
-
-// giveBack is for a job that shutdown kept from running. Closing the session
-// returns it; but a suspect is moved, as that return would count as a crash.
-func (s *subscription) giveBack(j *job) {
-	if j.lane == suspectLane {
-		s.busy.Go(func() { s.move(j, s.Delay(deferDelay)) })
-	}
-}
-
-func (s *subscription) park(j *job, reason error) {
-	j.history.Reason, j.history.ParkedAt = reason.Error(), time.Now()
-	if s.move(j, s.Dead()) {
-		s.report(j, dedup.DeadLettered, 0, reason)
-	}
-}
-
-// move copies a delivery to queue and then acks it. It keeps trying for as long
-// as the delivery is ours, and reports whether it succeeded.
-func (s *subscription) move(j *job, queue string) bool {
-	out, unfit := j.copyTo(queue)
-	if unfit != nil { // no room for a history, so it cannot be retried
-		out = rabbit.BareCopy(&j.delivery, s.Dead())
-	}
-	for pauses := rabbit.NewBackOff(); j.session.ctx.Err() == nil; {
-		var err error
-		select {
-		case err = <-s.send(out):
-		case <-s.abandoned:
-			return false
+	switch dedup.VerdictOf(err).Kind {
+	case dedup.VerdictDone:
+		if s.outage.succeeded(j.started) {
+			s.scheduler.reconsider()
 		}
-		if err == nil {
-			j.ack()
-			if unfit != nil {
-				s.report(j, dedup.DeadLettered, 0, fmt.Errorf("it cannot be retried: %w", unfit))
-			}
-			return unfit == nil
-		}
-		if errors.Is(err, rabbit.ErrUnroutable) { // somebody deleted the queue
-			ctx, cancel := context.WithTimeout(s.handlers, setUpTimeout)
-			err = errors.Join(err, s.declare(ctx, j.session.conn))
-			cancel()
-		}
-		s.log.Error("consumer: cannot copy a message; holding it", "to", out.Key, "error", err)
-		if !sleep(pauses.NextBackOff(), s.stop, j.session.ctx.Done()) {
-			break
-		}
+	case dedup.VerdictRetry, dedup.VerdictRetryAfter:
+		return s.outage.failed(j, err)
 	}
 	return false
 }
 
-// send starts to send out. Closing the Sender ends it.
-func (s *subscription) send(out *rabbit.Outgoing) <-chan error {
-	result := make(chan error, 1)
-	go func() {
-		_, err := s.sender.Send(out)
-		result <- err
-	}()
-	return result
+func (s *subscription) waitInPlace(j *job, decision policy.Decision) {
+	j.history = decision.History
+	s.report(j, decision)
+	if sleep(j.lane.session.stopping, decision.Delay) {
+		s.scheduler.add(j)
+	} else {
+		j.lane.session.returnLater(j)
+	}
 }
 
-// copyTo returns the job's message, with its history, addressed to queue.
-func (j *job) copyTo(queue string) (*rabbit.Outgoing, error) {
-	out := rabbit.Copy(&j.delivery, j.history, queue)
-	return out, out.Validate(0)
+// giveBack returns a job that has not run. From the main queue that is a plain
+// return, which is not counted. From a queue of ours it would be, so there a copy
+// takes its place.
+func (s *subscription) giveBack(j *job) {
+	switch source := j.lane.source; {
+	case j.lane.session.alive.Err() != nil || s.policy.InPlace(source):
+		j.drop()
+	case source == policy.FromMain || j.wasShed():
+		j.requeue()
+	default:
+		go func() {
+			if !s.moveInTime(j, policy.Decision{Action: policy.Wait, History: j.history}) {
+				j.requeue()
+			}
+		}()
+	}
 }
 
-func (s *subscription) report(j *job, outcome dedup.Outcome, delay time.Duration, err error) {
+// move copies a job as decided at now, and then acks it. It keeps trying for as
+// long as the delivery is ours.
+func (s *subscription) move(j *job, decision policy.Decision, now time.Time) {
+	session := j.lane.session
+	made, err := s.copier.copy(session.alive, session.stopping, j.delivery, decision, now)
+	if err != nil {
+		j.drop()
+		return
+	}
+	s.moved(j, made)
+}
+
+// moveInTime is move with a limit. If it returns false, the job is still in hand.
+func (s *subscription) moveInTime(j *job, decision policy.Decision) bool {
+	if s.copier.blocked() != nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(j.lane.session.alive, copyPatience)
+	defer cancel()
+	made, err := s.copier.copy(ctx, ctx, j.delivery, decision, time.Now())
+	if err == nil {
+		s.moved(j, made)
+	}
+	return err == nil
+}
+
+// moved finishes a job whose copy has been confirmed.
+func (s *subscription) moved(j *job, made policy.Decision) {
+	if made.Action == policy.Park && s.config.OnParked != nil {
+		s.callOnParked(j, made.Err)
+	}
+	s.report(j, made)
+	j.ack()
+}
+
+func (s *subscription) callOnParked(j *job, reason error) {
+	msg, err := s.message(j, s.config.Marshaler)
+	if err != nil {
+		msg, _ = s.message(j, Marshaler{}) // Ours decodes anything.
+	}
+	usercode.Notify(s.log, "OnParked", func() { s.config.OnParked(msg, reason) })
+}
+
+func (s *subscription) report(j *job, d policy.Decision) {
 	id := rabbit.IDOf(&j.delivery)
 	id = id[:min(len(id), rabbit.MaxName)]
-	switch outcome {
+	switch d.Outcome {
+	case "":
+		return
 	case dedup.Retried:
-		s.log.Warn("consumer: a message failed and will be retried", "id", id, "attempts", j.history.Attempts, "in", delay, "error", err)
+		s.log.Warn("consumer: a message failed and will be retried", "id", id, "attempts", d.History.Attempts, "in", d.Delay, "error", d.Err)
 	case dedup.DeadLettered:
-		s.log.Error("consumer: a message was parked", "id", id, "attempts", j.history.Attempts, "to", s.Dead(), "error", err)
+		s.log.Error("consumer: a message was parked", "id", id, "attempts", d.History.Attempts, "to", s.Dead(), "error", d.Err)
 	}
 	if s.config.Observer != nil {
-		s.config.Observer(s.handlers, dedup.Event{ID: dedup.ID{Scope: s.name(), Key: id}, Outcome: outcome, Duration: delay, Err: err})
+		event := dedup.Event{ID: dedup.ID{Scope: s.name(), Key: id}, Outcome: d.Outcome, Duration: d.Delay, Err: d.Err}
+		usercode.Notify(s.log, "the observer", func() { s.config.Observer(s.handlers, event) })
 	}
 }

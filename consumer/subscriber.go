@@ -3,10 +3,14 @@ package consumer
 import (
 	"context"
 	"errors"
+	"maps"
 	"reflect"
+	"slices"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 )
 
 // ErrClosed means that the Subscriber has been closed.
@@ -14,7 +18,8 @@ var ErrClosed = errors.New("consumer: the subscriber is closed")
 
 // Subscriber is the Consumer's transport as a message.Subscriber, for a router
 // of your own. A nacked message is retried after the delays and then parked.
-// It does not deduplicate: add the Guard's middleware to the router.
+// It does not deduplicate: add the Guard's middleware to the router, or use an
+// inbox. Either also brings it the handler's dedup.Verdict.
 type Subscriber struct {
 	broker  *broker
 	closing context.Context
@@ -22,6 +27,7 @@ type Subscriber struct {
 	mayCopy func() error
 
 	mu      sync.Mutex
+	subs    map[*subscription]struct{}
 	running sync.WaitGroup
 }
 
@@ -34,7 +40,7 @@ func NewSubscriber(config Config) (*Subscriber, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Subscriber{broker: b, mayCopy: sync.OnceValue(b.checkMayCopy)}
+	s := &Subscriber{broker: b, mayCopy: sync.OnceValue(b.checkMayCopy), subs: map[*subscription]struct{}{}}
 	s.closing, s.close = context.WithCancel(context.Background())
 	return s, nil
 }
@@ -42,33 +48,54 @@ func NewSubscriber(config Config) (*Subscriber, error) {
 // Subscribe consumes the queue named topic. When ctx ends or the Subscriber is
 // closed, it waits for the messages it has handed out, and closes the channel.
 func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	s.mu.Lock()
-	if s.closing.Err() != nil {
-		s.mu.Unlock()
+	sub, err := s.broker.newSubscription(Queue{Name: topic})
+	if err != nil {
+		return nil, err
+	}
+	out := &outlet{messages: make(chan *message.Message)}
+	sub.handle = out.handle
+	if !s.add(sub) {
 		return nil, ErrClosed
 	}
-	s.running.Add(1)
-	s.mu.Unlock()
 
 	ctx, cancel := context.WithCancel(ctx)
 	unlink := context.AfterFunc(s.closing, cancel)
 	finish := func() {
 		unlink()
 		cancel()
-		s.running.Done()
+		out.close()
+		s.remove(sub)
 	}
-	subs, err := s.broker.subscribe(ctx, []Queue{{Name: topic}}, s.mayCopy)
+	wait, err := s.broker.start(ctx, []*subscription{sub}, s.mayCopy)
 	if err != nil {
 		finish()
 		return nil, err
 	}
 	go func() {
 		defer finish()
-		if err := subs[0].run(ctx); err != nil {
-			subs[0].log.Warn("consumer: unacked messages went back to the broker", "error", err)
+		if err := wait(); err != nil {
+			sub.log.Warn("consumer: unacked messages went back to the broker", "error", err)
 		}
 	}()
-	return subs[0].out, nil
+	return out.messages, nil
+}
+
+func (s *Subscriber) add(sub *subscription) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closing.Err() != nil {
+		return false
+	}
+	s.subs[sub] = struct{}{}
+	s.running.Add(1)
+	return true
+}
+
+func (s *Subscriber) remove(sub *subscription) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.subs, sub)
+	s.running.Done()
 }
 
 // SubscribeInitialize declares what Subscribe would, without consuming.
@@ -76,11 +103,27 @@ func (s *Subscriber) SubscribeInitialize(topic string) error {
 	if s.closing.Err() != nil {
 		return ErrClosed
 	}
-	sub, err := s.broker.connect(s.closing, Queue{Name: topic})
+	sub, err := s.broker.newSubscription(Queue{Name: topic})
+	if err != nil {
+		return err
+	}
+	conn, err := sub.connectFirst(s.closing)
 	if err == nil {
-		sub.first.close()
+		conn.Shut()
 	}
 	return err
+}
+
+// Health is [Consumer.Health] for the current subscriptions. It knows of a store
+// only through the messages that wait for it.
+func (s *Subscriber) Health() error {
+	if s.closing.Err() != nil {
+		return ErrClosed
+	}
+	s.mu.Lock()
+	subs := slices.Collect(maps.Keys(s.subs))
+	s.mu.Unlock()
+	return healthOf(subs, func() error { return nil })
 }
 
 // Close ends every subscription, waiting at most Config.DrainTimeout and a few
@@ -92,4 +135,45 @@ func (s *Subscriber) Close() error {
 	s.running.Wait()
 	s.broker.sender.Close(0)
 	return nil
+}
+
+// outlet hands messages to a router that is not ours.
+type outlet struct {
+	messages chan *message.Message
+	sending  sync.RWMutex // read-locked from the check of Stop to the end of the send
+}
+
+// handle takes the message's ack or nack as the end of its run.
+func (o *outlet) handle(r *run, msg *message.Message) invoke.Result {
+	ctx, cancel := context.WithCancel(msg.Context())
+	defer cancel()
+	msg.SetContext(ctx)
+	acked, nacked := msg.Acked(), msg.Nacked()
+	if !o.send(msg, r.Terms.Stop) {
+		return invoke.Result{Err: errStopped}
+	}
+	return r.Await(acked, nacked, r.sub.abandoned.Done())
+}
+
+func (o *outlet) send(msg *message.Message, stop <-chan struct{}) bool {
+	o.sending.RLock()
+	defer o.sending.RUnlock()
+	select {
+	case <-stop:
+		return false
+	default:
+	}
+	select {
+	case o.messages <- msg:
+		return true
+	case <-stop:
+		return false
+	}
+}
+
+// close is called once every session has stopped, so no send follows it.
+func (o *outlet) close() {
+	o.sending.Lock()
+	defer o.sending.Unlock()
+	close(o.messages)
 }

@@ -6,17 +6,22 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/watermilldedup/watermill-dedup/internal/invoke"
+	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 const (
 	// startTimeout is how long a broker that is not up yet is waited for.
 	startTimeout = 30 * time.Second
+	// setUpTimeout bounds connecting and declaring, and each later request.
+	setUpTimeout = time.Minute
 	// abandonAfter is how long handlers get once their contexts are cancelled.
 	abandonAfter = 3 * time.Second
 )
@@ -25,50 +30,58 @@ const (
 // their messages back.
 var ErrDrainTimeout = errors.New("consumer: work was still running after Config.DrainTimeout")
 
-// subscription feeds one queue's messages to out, across reconnects.
+// subscription consumes one queue, across reconnects and pauses. A delivery goes:
 //
-// Each lane of the current session turns deliveries into jobs. A job takes a
-// slot, its message is handed out, and its verdict settles it and frees the slot.
+//	session, window   how much is in hand
+//	intake.go         may it run as it is?
+//	scheduler         what may run now
+//	run.go            the handler, and its verdict
+//	settle.go         ack, or copy and ack
 type subscription struct {
-	topology
-	*broker
-	log *slog.Logger
-	out chan *message.Message
-	// captured means that verdicts come from the capture middleware, not from
-	// acks, so that a handler which acks early keeps its slot and its retries.
-	captured bool
+	*topology
+	config Config // as it holds for this queue
+	policy policy.Settings
+	dialer *rabbit.Dialer
+	log    *slog.Logger
+	handle func(*run, *message.Message) invoke.Result
 
-	first      *session
-	slots      chan struct{}
-	sending    sync.RWMutex // read-locked from the check of stop to the send on out
-	diversions diversions
-	stop       <-chan struct{} // closed when shutdown begins
-	handlers   context.Context // cancelled after DrainTimeout
-	abandoned  chan struct{}   // closed a little later
-	busy       sync.WaitGroup  // lanes, slots in use, and copies
+	copier    *copier
+	scheduler *scheduler
+	outage    *outage
+	late      *lateFailures
+	pause     pauseSwitch
+	health    health
+	bytes     [policy.FromSuspect + 1]atomic.Int64 // in hand, by source
+	trusting  atomic.Bool                          // a suspect has run here, and the process lives
+
+	began     time.Time
+	started   chan error      // gets nil once handlers could run, or why they never will
+	stopped   <-chan struct{} // closed when shutdown begins
+	handlers  context.Context // cancelled after DrainTimeout
+	abandoned context.Context // cancelled a little later
+	sessions  sync.WaitGroup
+	jobs      sync.WaitGroup // in hand, also of sessions that have been lost
 }
 
-// connect opens the first session, waiting for a broker that is unreachable but
-// not for one that refuses.
-func (b *broker) connect(ctx context.Context, q Queue) (*subscription, error) {
-	t, err := newTopology(b.config, q)
+func (b *broker) newSubscription(q Queue) (*subscription, error) {
+	config := b.config.forQueue(q)
+	t, err := newTopology(config, q)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("consumer: queue %.80q: %w", q.Name, err)
+	}
+	if config.Ordered {
+		config.Concurrency = 1
+		config.Prefetch = 1
 	}
 	s := &subscription{
-		topology: t, broker: b, log: b.config.Logger.With("queue", t.name()),
-		out: make(chan *message.Message), slots: make(chan struct{}, t.concurrency), abandoned: make(chan struct{}),
+		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: config.Ordered},
+		dialer: b.dialer.Named(t.name()), log: config.Logger.With("queue", t.name()),
+		late: newLateFailures(), started: make(chan error, 1),
 	}
-	s.first, err = backoff.Retry(ctx, func() (*session, error) {
-		session, err := openSession(ctx, b.dialer, t)
-		if refused(err) {
-			err = backoff.Permanent(err)
-		}
-		return session, err
-	}, backoff.WithBackOff(rabbit.NewBackOff()), backoff.WithMaxElapsedTime(startTimeout), backoff.WithNotify(s.logRetry))
-	if err != nil {
-		return nil, s.failed(err)
-	}
+	s.copier = &copier{topology: t, sender: b.sender, dialer: s.dialer, log: s.log}
+	s.outage = newOutage(config, s.log)
+	s.scheduler = newScheduler(config, s.outage, s.runJob)
+	s.health.setBroker(errNotRunning)
 	return s, nil
 }
 
@@ -76,176 +89,170 @@ func (s *subscription) failed(err error) error {
 	return fmt.Errorf("consumer: queue %q: %w", s.name(), err)
 }
 
-func (s *subscription) logRetry(err error, pause time.Duration) {
+// connect returns a connection on which everything has been declared.
+func (s *subscription) connect(ctx context.Context) (*rabbit.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, setUpTimeout)
+	defer cancel()
+	conn, err := s.dialer.Dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.declare(ctx, conn, s.log); err != nil {
+		conn.Shut()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// connectFirst waits for a broker that is unreachable, but not for one that refuses.
+func (s *subscription) connectFirst(ctx context.Context) (*rabbit.Conn, error) {
+	conn, err := backoff.Retry(ctx, func() (*rabbit.Conn, error) {
+		conn, err := s.connect(ctx)
+		if refused(err) {
+			return nil, backoff.Permanent(err)
+		}
+		return conn, err
+	}, backoff.WithBackOff(rabbit.NewBackOff()), backoff.WithMaxElapsedTime(startTimeout), backoff.WithNotify(s.disconnected))
+	if err != nil {
+		return nil, s.failed(err)
+	}
+	return conn, nil
+}
+
+func (s *subscription) disconnected(err error, pause time.Duration) {
+	s.health.setBroker(err)
 	s.log.Warn("consumer: not connected to RabbitMQ; trying again", "error", err, "in", pause.Round(time.Millisecond))
 }
 
-// run consumes until ctx ends, then drains and closes out.
-func (s *subscription) run(ctx context.Context) error {
-	defer s.closeOut()
-	handlers, cancelHandlers := context.WithCancelCause(context.WithoutCancel(ctx))
-	defer cancelHandlers(nil)
-	s.stop, s.handlers = ctx.Done(), handlers
-
-	next, pauses := s.first, rabbit.NewBackOff()
-	for next != nil {
-		session := next
-		for _, lane := range session.lanes {
-			s.busy.Go(func() { s.forward(session, lane) })
-		}
-		select {
-		case <-session.ctx.Done():
-		case <-ctx.Done():
-			defer session.close()
-			return s.drain(cancelHandlers)
-		}
-		session.close()
-		if time.Since(session.began) > pauses.MaxInterval {
-			pauses.Reset()
-		}
-		next = s.reconnect(ctx, context.Cause(session.ctx), pauses)
+// reportStart tells broker.start how the start went. Only the first report is read.
+func (s *subscription) reportStart(err error) {
+	select {
+	case s.started <- err:
+	default:
 	}
-	return s.drain(cancelHandlers)
 }
 
-// closeOut closes out, once nothing is about to send on it.
-func (s *subscription) closeOut() {
-	s.sending.Lock()
-	defer s.sending.Unlock()
-	close(s.out)
-}
+// run consumes, first on conn, until ctx ends, and then drains.
+func (s *subscription) run(ctx context.Context, conn *rabbit.Conn) error {
+	named, err := invoke.Named(context.WithoutCancel(ctx), s.name())
+	if err != nil {
+		conn.Shut()
+		s.reportStart(s.failed(err))
+		return nil
+	}
+	var cancelHandlers context.CancelCauseFunc
+	var abandon context.CancelFunc
+	s.handlers, cancelHandlers = context.WithCancelCause(named)
+	s.abandoned, abandon = context.WithCancel(context.Background())
+	s.began = time.Now()
+	s.stopped = ctx.Done()
+	s.sessions.Go(func() { s.keepAlive(ctx) })
 
-// reconnect returns a new session, or nil once ctx ends.
-func (s *subscription) reconnect(ctx context.Context, err error, pauses backoff.BackOff) *session {
 	for ctx.Err() == nil {
-		pause := pauses.NextBackOff()
-		s.logRetry(err, pause)
-		if !sleep(pause, s.stop, nil) {
-			break
-		}
-		var session *session
-		if session, err = openSession(ctx, s.dialer, s.topology); err != nil {
+		on, resumed := s.pause.whileOn(ctx)
+		if on != nil {
+			s.consume(on, conn)
+			conn = nil
 			continue
 		}
-		if err = session.consume(ctx); err == nil {
-			session.resumed.Store(true)
-			s.log.Info("consumer: connected to RabbitMQ again")
-			return session
+		if conn != nil {
+			conn.Shut()
+			conn = nil
 		}
-		session.close()
+		s.health.setBroker(errResuming)
+		s.reportStart(nil)
+		select {
+		case <-resumed:
+		case <-ctx.Done():
+		}
 	}
-	return nil
+	if conn != nil {
+		conn.Shut()
+	}
+	s.health.setBroker(errNotRunning)
+	err = s.drain(cancelHandlers, abandon)
+	s.deleteTemporaryHelpers()
+	return err
 }
 
-func (s *subscription) drain(cancelHandlers context.CancelCauseFunc) error {
-	drained := make(chan struct{})
+// consume keeps a session open until ctx ends, beginning with conn if there is
+// one. The last session winds down in the background, so that a slow handler
+// cannot delay a resume.
+func (s *subscription) consume(ctx context.Context, conn *rabbit.Conn) {
+	for pauses := rabbit.NewBackOff(); conn != nil || ctx.Err() == nil; conn = nil {
+		began := time.Now()
+		err := s.runSession(ctx, conn)
+		if ctx.Err() != nil {
+			return
+		}
+		if refused(err) {
+			s.reportStart(s.failed(err))
+		}
+		if time.Since(began) > pauses.MaxInterval {
+			pauses.Reset()
+		}
+		pause := pauses.NextBackOff()
+		s.disconnected(err, pause)
+		sleep(ctx, pause)
+	}
+}
+
+// runSession returns why the session was lost, or once ctx ends.
+func (s *subscription) runSession(ctx context.Context, conn *rabbit.Conn) (err error) {
+	resumed := conn == nil
+	if resumed {
+		conn, err = s.connect(ctx)
+		if err != nil {
+			return err
+		}
+	}
+	session, err := s.newSession(ctx, conn, resumed)
+	if err != nil {
+		conn.Shut()
+		return err
+	}
+	closed := make(chan struct{})
+	s.sessions.Go(func() {
+		defer close(closed)
+		session.serve()
+	})
+	<-session.stopping.Done()
+	// An ordered queue's next session must not start before this one's message is back.
+	if ctx.Err() == nil || s.config.Ordered {
+		select {
+		case <-closed:
+		case <-s.stopped:
+		}
+	}
+	return context.Cause(session.alive)
+}
+
+// drain waits for what is in hand, and ends whatever outlasts DrainTimeout.
+func (s *subscription) drain(cancelHandlers context.CancelCauseFunc, abandon context.CancelFunc) error {
+	defer s.sessions.Wait()
+	defer s.scheduler.close()
+	defer cancelHandlers(nil)
+	defer abandon()
+	drained, done := context.WithCancel(context.Background())
 	go func() {
-		s.busy.Wait()
-		close(drained)
+		defer done()
+		s.sessions.Wait()
+		s.jobs.Wait()
 	}()
-	if !sleep(s.config.DrainTimeout, drained, nil) {
+	if !sleep(drained, s.config.DrainTimeout) {
 		return nil
 	}
 	cancelHandlers(ErrDrainTimeout)
-	sleep(min(abandonAfter, s.config.DrainTimeout), drained, nil)
-	close(s.abandoned)
-	sleep(abandonAfter/10, drained, nil) // for all but a handler that is stuck
+	sleep(drained, min(abandonAfter, s.config.DrainTimeout))
 	return fmt.Errorf("%w: queue %q", ErrDrainTimeout, s.name())
 }
 
-// forward dispatches a lane's deliveries until the session or the
-// subscription ends.
-func (s *subscription) forward(session *session, l lane) {
-	settled := s.ordered
-	for {
-		select {
-		case delivery, open := <-l.deliveries:
-			if !open {
-				session.laneClosed()
-				return
-			}
-			if j := s.newJob(session, l.kind, delivery); !s.divert(j) {
-				if !settled {
-					settled = true
-					time.Sleep(settleIn - time.Since(session.began))
-				}
-				s.dispatch(j)
-			}
-		case <-session.ctx.Done():
-			return
-		case <-s.stop:
-		}
-		if closed(s.stop) {
-			s.stopLane(session, l)
-			return
-		}
-	}
-}
-
-// dispatch waits for a slot, and starts j in it.
-func (s *subscription) dispatch(j *job) {
-	s.awaitDiversions()
-	select {
-	case s.slots <- struct{}{}:
-	default:
-		select {
-		case s.slots <- struct{}{}:
-		case <-j.session.ctx.Done():
-			return
-		case <-s.stop:
-			s.giveBack(j)
-			return
-		}
-	}
-	s.busy.Add(1)
-	if s.ordered {
-		go func() {
-			defer s.freeSlot()
-			s.handleInOrder(j)
-		}()
-	} else {
-		s.try(j, s.settle)
-	}
-}
-
-func (s *subscription) freeSlot() {
-	<-s.slots
-	s.busy.Done()
-}
-
-// stopLane gives back a suspect that arrives during shutdown.
-func (s *subscription) stopLane(session *session, l lane) {
-	if l.kind != suspectLane {
-		return
-	}
-	ctx, cancel := context.WithTimeout(s.handlers, abandonAfter)
-	defer cancel()
-	defer context.AfterFunc(ctx, session.conn.Abort)()
-	if session.ch.Cancel(l.queue, false) == nil {
-		for delivery := range l.deliveries {
-			if j := s.newJob(session, l.kind, delivery); !s.divert(j) {
-				s.giveBack(j)
-			}
-		}
-	}
-}
-
-// sleep reports whether d passed before either channel closed.
-func sleep(d time.Duration, stop, other <-chan struct{}) bool {
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
 		return true
-	case <-stop:
-	case <-other:
-	}
-	return false
-}
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
+	case <-ctx.Done():
 		return false
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"slices"
 	"time"
@@ -13,13 +14,19 @@ import (
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v2/pkg/amqp"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
-// deferDelay is how long the broker holds a message that could not start.
-const deferDelay = time.Second
+// minHelperLife is the least that a temporary queue's helpers outlive a process
+// that was killed.
+const minHelperLife = 10 * time.Minute
 
-// topology is a queue, its settings, and the queues that serve it:
+var errVanished = errors.New("the queue has been deleted, and with it the bindings that someone else made; " +
+	"it is consumed again once they declare it, or give it Bindings to have it declared here")
+
+// topology is a queue and the helper queues that serve it:
 //
 //	<queue>                    what producers send
 //	<queue>.dedup.wait.<delay> holds copies for that long, then moves them on to
@@ -31,50 +38,62 @@ const deferDelay = time.Second
 // backlog nor reach other consumers of <queue>.
 type topology struct {
 	rabbit.Queues
-	topic       string
-	stock       *wamqp.Config
-	bindings    []Binding
-	delays      []time.Duration
-	ordered     bool
-	concurrency int
-	prefetch    int
+	topic    string
+	stock    *wamqp.Config
+	bindings []Binding
+	needed   []time.Duration // the waits that the schedule needs
+
+	// The first declare that succeeds corrects these from what the broker has.
+	main        declaration
+	mainUnknown bool            // main is only a guess
+	hasHelpers  bool            // there is more than the dead queue
+	waits       []time.Duration // sorted
+	declared    bool
 }
 
-func newTopology(config Config, q Queue) (topology, error) {
-	t := topology{
-		Queues: rabbit.Queues(q.Name), topic: q.Name, stock: config.Topology, bindings: q.Bindings,
-		ordered: config.Ordered || q.Ordered, concurrency: cmp.Or(q.Concurrency, config.Concurrency),
-	}
+func newTopology(config Config, q Queue) (*topology, error) {
+	t := &topology{Queues: rabbit.Queues(q.Name), topic: q.Name, stock: config.Topology, bindings: q.Bindings, hasHelpers: !config.Ordered}
 	if t.stock != nil {
 		t.Queues = rabbit.Queues(t.stock.Queue.GenerateName(q.Name))
 	}
-	t.delays = slices.Compact(slices.Sorted(slices.Values(append([]time.Duration{deferDelay}, config.RetryDelays...))))
-	t.prefetch = cmp.Or(config.Prefetch, min(4*t.concurrency, maxPrefetch))
-	if err := t.validate(config.RetryDelays); err != nil {
-		return t, fmt.Errorf("consumer: queue %.80q: %w", q.Name, err)
-	}
-	if t.ordered {
-		t.concurrency, t.prefetch = 1, 1
-	}
-	return t, nil
+	t.main = t.mainDeclaration(config, q)
+	t.needed = append([]time.Duration{policy.ShortestWait}, config.RetryDelays...)
+	long := slices.DeleteFunc(policy.LongWaits(), func(wait time.Duration) bool { return len(t.Delay(wait)) > rabbit.MaxName })
+	t.waits = slices.Compact(slices.Sorted(slices.Values(slices.Concat(t.needed, long))))
+	return t, cmp.Or(config.validate(), t.validate(config))
 }
 
-func (t topology) name() string { return string(t.Queues) }
+func (t *topology) name() string { return string(t.Queues) }
 
-func (t topology) validate(retryDelays []time.Duration) error {
+func (t *topology) mainDeclaration(config Config, q Queue) declaration {
+	if t.stock != nil {
+		queue := t.stock.Queue
+		return declaration{name: t.name(), durable: queue.Durable, autoDelete: queue.AutoDelete, exclusive: queue.Exclusive, args: queue.Arguments}
+	}
+	main := declaration{name: t.name(), durable: true, args: q.Arguments}
+	if q.Arguments == nil {
+		main.args = quorum(t.Dead())
+		if config.Ordered {
+			main.args["x-single-active-consumer"] = true
+		}
+	}
+	return main
+}
+
+func (t *topology) validate(config Config) error {
 	var held time.Duration
-	for _, delay := range retryDelays {
+	for _, delay := range config.RetryDelays {
 		held += delay
 	}
-	if t.ordered && held > maxHeldInOrder {
-		return fmt.Errorf("an ordered queue retries in place, so RetryDelays may add up to %v, within the broker's consumer timeout", maxHeldInOrder)
+	if config.Ordered && held > policy.MaxWaitInPlace {
+		return fmt.Errorf("an ordered queue retries in place, so RetryDelays may add up to %v, within the broker's consumer timeout", policy.MaxWaitInPlace)
 	}
 	if t.name() == "" {
 		return errors.New("its name is empty")
 	}
 	longest := len(t.Suspect())
-	for _, delay := range t.delays {
-		longest = max(longest, len(t.Delay(delay)))
+	for _, wait := range t.needed {
+		longest = max(longest, len(t.Delay(wait)))
 	}
 	if longest > rabbit.MaxName {
 		return fmt.Errorf("its name may have %d bytes, to leave room for those of its retry queues", rabbit.MaxName-longest+len(t.name()))
@@ -84,7 +103,7 @@ func (t topology) validate(retryDelays []time.Duration) error {
 			return fmt.Errorf("a binding needs an Exchange, and that and its Key may have %d bytes", rabbit.MaxName)
 		}
 	}
-	return validateConcurrency(t.concurrency)
+	return t.main.args.Validate()
 }
 
 // quorum returns the arguments of a quorum queue whose dead letters reach target
@@ -96,56 +115,146 @@ func quorum(target string) amqp.Table {
 	}
 }
 
-// declare declares whatever is missing.
-func (t topology) declare(ctx context.Context, conn *rabbit.Conn) error {
-	type queue struct {
-		name string
-		args amqp.Table
+// helperNames returns the queues that are declared beside the main one. A
+// temporary queue gets its dead queue only when a message is parked, as that one
+// must not expire.
+func (t *topology) helperNames() []string {
+	var names []string
+	if !t.main.temporary() {
+		names = append(names, t.Dead())
 	}
-	// A parked message has nowhere further to go, so it must never hit a
-	// delivery limit. RabbitMQ 3 has no value for "none".
-	queues := []queue{{t.Dead(), amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(math.MaxInt32)}}}
-	main := queue{t.name(), quorum(t.Dead())}
-	if t.ordered {
-		main.args["x-single-active-consumer"] = true
-	} else {
-		queues = append(queues, queue{t.Due(), quorum(t.Dead())}, queue{t.Suspect(), quorum(t.Dead())})
-		for _, delay := range t.delays {
-			args := quorum(t.Due())
-			args["x-message-ttl"] = int32(delay.Milliseconds())
-			queues = append(queues, queue{t.Delay(delay), args})
+	if t.hasHelpers {
+		names = append(names, t.Due(), t.Suspect())
+		for _, wait := range t.waits {
+			names = append(names, t.Delay(wait))
 		}
 	}
-	if t.stock == nil {
-		queues = append(queues, main)
-	}
-
-	for _, q := range queues {
-		if err := ensure(ctx, conn, findQueue(q.name), func(ch *amqp.Channel) error {
-			_, err := ch.QueueDeclare(q.name, true, false, false, false, q.args)
-			return err
-		}); err != nil {
-			return fmt.Errorf("declare queue %q: %w", q.name, err)
-		}
-	}
-	return t.bind(ctx, conn)
+	return names
 }
 
-func (t topology) bind(ctx context.Context, conn *rabbit.Conn) error {
-	if t.stock != nil {
-		if err := conn.WithChannel(ctx, func(ch *amqp.Channel) error {
-			return t.stock.TopologyBuilder.BuildTopology(ch, t.name(), t.stock.Exchange.GenerateName(t.topic), *t.stock, watermill.NopLogger{})
-		}); err != nil {
-			return fmt.Errorf("build Config.Topology: %w", err)
+// waitOf returns the delay of a wait queue, or zero for any other.
+func (t *topology) waitOf(name string) time.Duration {
+	for _, wait := range t.waits {
+		if t.Delay(wait) == name {
+			return wait
 		}
 	}
-	for _, b := range t.bindings {
-		exchange := wamqp.Config{Exchange: wamqp.ExchangeConfig{Type: cmp.Or(b.Kind, amqp.ExchangeTopic), Durable: true}}
-		err := ensure(ctx, conn, func(ch *amqp.Channel) error {
-			return ch.ExchangeDeclarePassive(b.Exchange, exchange.Exchange.Type, true, false, false, false, nil)
-		}, func(ch *amqp.Channel) error {
-			return wamqp.DefaultTopologyBuilder{}.ExchangeDeclare(ch, b.Exchange, exchange)
+	return 0
+}
+
+// helper returns the declaration of a helper queue.
+func (t *topology) helper(name string) declaration {
+	if name == t.Dead() {
+		// A parked message has nowhere further to go, so it must never hit a
+		// delivery limit. RabbitMQ 3 has no value for "none".
+		return declaration{name: name, durable: true, args: amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(math.MaxInt32)}}
+	}
+	args := quorum(t.Dead())
+	if wait := t.waitOf(name); wait > 0 {
+		args = quorum(t.Due())
+		args["x-message-ttl"] = int32(wait.Milliseconds())
+	}
+	if t.main.temporary() {
+		args["x-expires"] = max(t.main.expires(), minHelperLife).Milliseconds()
+	}
+	return declaration{name: name, durable: true, args: args}
+}
+
+// declare declares whatever is missing. Calls do not overlap.
+func (t *topology) declare(ctx context.Context, conn *rabbit.Conn, log *slog.Logger) error {
+	exists, err := t.main.find(ctx, conn)
+	if err == nil && !t.declared {
+		err = t.inspect(ctx, conn, exists)
+	}
+	if err != nil {
+		return err
+	}
+	if !exists && t.declared && t.stock == nil {
+		if len(t.bindings) == 0 && (t.main.temporary() || !t.main.durable) {
+			return errVanished
+		}
+		log.Warn("consumer: the queue has been deleted; declaring it again, with only the bindings that are set here")
+	}
+	if err := t.declareHelpers(ctx, conn, log); err != nil {
+		return err
+	}
+	if t.stock != nil {
+		err = t.buildStock(ctx, conn, exists, log)
+	} else if !exists {
+		err = t.main.ensure(ctx, conn)
+	}
+	if err == nil {
+		err = t.bind(ctx, conn)
+	}
+	if err == nil && !t.declared {
+		t.declared = true
+	}
+	return err
+}
+
+// inspect learns what kind of queue there is to consume.
+func (t *topology) inspect(ctx context.Context, conn *rabbit.Conn, exists bool) (err error) {
+	if exists && t.stock == nil {
+		var known bool
+		t.main, known, err = t.main.learn(ctx, conn)
+		t.mainUnknown = !known
+	}
+	switch {
+	case err != nil:
+		return err
+	case t.main.args["x-queue-type"] == "stream":
+		return errStream
+	case t.mainUnknown:
+		err = refuseStream(ctx, conn, t.name())
+	}
+	if err == nil && !t.hasHelpers {
+		// An ordered consumer adds nothing to them, but takes what an earlier one left.
+		t.hasHelpers, err = t.helper(t.Due()).find(ctx, conn)
+	}
+	return err
+}
+
+func (t *topology) declareHelpers(ctx context.Context, conn *rabbit.Conn, log *slog.Logger) error {
+	for _, name := range t.helperNames() {
+		err := t.helper(name).ensure(ctx, conn)
+		wait := t.waitOf(name)
+		if rabbit.HasCode(err, amqp.AccessRefused) && !t.declared && wait > 0 && !slices.Contains(t.needed, wait) {
+			log.Warn("consumer: a wait queue is missing and may not be declared; long delays will take more hops", "missing", name)
+			t.waits = slices.DeleteFunc(t.waits, func(other time.Duration) bool { return other == wait })
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *topology) buildStock(ctx context.Context, conn *rabbit.Conn, exists bool, log *slog.Logger) error {
+	err := conn.WithChannel(ctx, func(ch *amqp.Channel) error {
+		return usercode.Call(func() error {
+			return t.stock.TopologyBuilder.BuildTopology(ch, t.name(), t.stock.Exchange.GenerateName(t.topic), *t.stock, watermill.NopLogger{})
 		})
+	})
+	if exists && rabbit.HasCode(err, amqp.AccessRefused) {
+		log.Warn("consumer: the user may not build Config.Topology; using the queue as it is", "error", err)
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("build Config.Topology: %w", err)
+	}
+	return nil
+}
+
+func (b Binding) kind() string { return cmp.Or(b.Kind, amqp.ExchangeTopic) }
+
+func (t *topology) bind(ctx context.Context, conn *rabbit.Conn) error {
+	for _, b := range t.bindings {
+		err := conn.WithChannel(ctx, func(ch *amqp.Channel) error {
+			return ch.ExchangeDeclarePassive(b.Exchange, b.kind(), true, false, false, false, nil)
+		})
+		if rabbit.HasCode(err, amqp.NotFound) {
+			err = conn.WithChannel(ctx, func(ch *amqp.Channel) error {
+				return ch.ExchangeDeclare(b.Exchange, b.kind(), true, false, false, false, nil)
+			})
+		}
 		if err == nil {
 			err = conn.WithChannel(ctx, func(ch *amqp.Channel) error { return ch.QueueBind(t.name(), b.Key, b.Exchange, false, b.Arguments) })
 		}
@@ -154,21 +263,4 @@ func (t topology) bind(ctx context.Context, conn *rabbit.Conn) error {
 		}
 	}
 	return nil
-}
-
-func findQueue(name string) func(*amqp.Channel) error {
-	return func(ch *amqp.Channel) error {
-		_, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
-		return err
-	}
-}
-
-// ensure creates only what it cannot find, as declaring something that exists
-// with other arguments is an error.
-func ensure(ctx context.Context, conn *rabbit.Conn, find, create func(*amqp.Channel) error) error {
-	err := conn.WithChannel(ctx, find)
-	if rabbit.HasCode(err, amqp.NotFound) {
-		err = conn.WithChannel(ctx, create)
-	}
-	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/watermilldedup/watermill-dedup/internal/record"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // attempt is one try at one unit of work, and this file is the state machine.
@@ -23,7 +24,7 @@ import (
 //	complete  record that it is done
 //	end       let go
 //
-// lease.go renews; middleware.go turns the results into acks and nacks, and
+// lease.go renews, completions.go keeps what the store could not record, and
 // outputs.go adds a step for messages that a handler returns.
 type attempt struct {
 	guard     *Guard
@@ -66,72 +67,110 @@ func (a *attempt) end() {
 	a.guard.leave()
 }
 
-// finished is a done record.
-type finished struct {
+// doneRecord is the record of work that has been completed.
+type doneRecord struct {
 	record.Body
 	owner Owner
 }
 
 // acquire returns nil once the attempt holds the claim, or the record if the
-// work is already done.
-func (a *attempt) acquire() (*finished, error) {
+// work is already done. If mayClaim is set, it can put off each try with an error.
+func (a *attempt) acquire(mayClaim func() error) (*doneRecord, error) {
 	if data, ok := a.guard.cache.get(a.id); ok {
-		return a.judge(Record{State: Done, Data: data})
+		done, err := a.judge(Record{State: Done, Data: data})
+		return done, a.refuse(err)
 	}
-	unsure := false // whether a claim of ours may have landed unanswered
+	var doubt doubtfulClaim
 	for {
-		sent := time.Now()
-		claim := a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode())
-		reply, late := a.guard.batcher.doUntil(a.wait.cancelled(), claim)
-
-		var obstacle error
-		switch {
-		case reply.Applied && time.Since(sent) < a.lease.ttl/2:
-			a.lease.expires = sent.Add(a.lease.ttl)
-			a.report(Started, time.Since(a.began), nil)
-			return nil, nil
-		case reply.Applied:
-			unsure, obstacle = true, fmt.Errorf("%w: its answer took most of the lease", ErrUnavailable)
-		case errors.Is(reply.Err, ErrCorrupt):
-			return nil, a.refuse(reply.Err)
-		case reply.Err != nil:
-			unsure, obstacle = true, reply.Err
-		default:
-			if done, err := a.judge(reply.Record); done != nil || err != nil {
-				return done, err
-			}
-			obstacle = ErrBusy
+		var done *doneRecord
+		err := a.guard.completions.recordFirst(a.wait.cancelled())
+		if err == nil && mayClaim != nil {
+			err = mayClaim()
 		}
-
-		if err := a.wait.pause(obstacle); err != nil {
-			if unsure {
-				a.withdraw(late)
-			}
+		if err == nil {
+			done, err = a.claim(&doubt)
+		}
+		if err == nil {
+			return done, nil
+		}
+		if !IsPermanent(err) {
+			err = a.wait.pause(err)
+		}
+		if err != nil {
+			a.withdraw(doubt)
 			return nil, a.refuse(err)
 		}
 	}
 }
 
-// judge reads a record that is not ours. It returns neither a record nor an
-// error for a live claim on the same content.
-func (a *attempt) judge(found Record) (*finished, error) {
-	body, err := record.Decode(found.Data)
+// doubtfulClaim notes that a claim of ours may be in the store, although we
+// cannot use it.
+type doubtfulClaim struct {
+	exists   bool
+	inFlight *ticket // set if the store has yet to answer
+}
+
+// claim tries once. It returns neither a record nor an error if it has won.
+func (a *attempt) claim(doubt *doubtfulClaim) (*doneRecord, error) {
+	sent := time.Now()
+	reply, inFlight := a.guard.batcher.doUntil(a.wait.cancelled(), a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode()))
 	switch {
-	case err != nil:
-		return nil, a.refuse(fmt.Errorf("%w: %w", ErrCorrupt, err))
-	case a.sum.Differs(body.Sum):
-		return nil, a.refuse(ErrConflict)
-	case found.State == Done:
-		return &finished{Body: body, owner: found.Owner}, nil
+	case errors.Is(reply.Err, ErrCorrupt):
+		return nil, reply.Err
+	case reply.Err != nil:
+		*doubt = doubtfulClaim{exists: true, inFlight: inFlight}
+		return nil, reply.Err
+	case !reply.Applied:
+		return a.judge(reply.Record)
+	case time.Since(sent) >= a.lease.ttl/2:
+		*doubt = doubtfulClaim{exists: true}
+		return nil, fmt.Errorf("%w: its answer took most of the lease", ErrUnavailable)
 	}
+	a.lease.expires = sent.Add(a.lease.ttl)
+	if earlier := a.guard.completions.find(a.id); earlier != nil {
+		return a.recordEarlierRun(earlier)
+	}
+	a.report(Started, time.Since(a.began), nil)
 	return nil, nil
 }
 
-// withdraw takes back, without delaying the caller, a claim that may have landed.
-func (a *attempt) withdraw(late *ticket) {
+// judge reads a record that is not ours. A live claim on the same content is ErrBusy.
+func (a *attempt) judge(found Record) (*doneRecord, error) {
+	body, err := record.Decode(found.Data)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("%w: %w", ErrCorrupt, err)
+	case a.sum.Differs(body.Sum):
+		return nil, ErrConflict
+	case found.State != Done:
+		return nil, ErrBusy
+	}
+	return &doneRecord{Body: body, owner: found.Owner}, nil
+}
+
+// recordEarlierRun is for a claim that was won only because the store missed a
+// completion of this Guard's. It spends the claim on storing that completion.
+func (a *attempt) recordEarlierRun(earlier *completion) (*doneRecord, error) {
+	reply := a.guard.batcher.do(a.op(Complete, earlier.ttl(), earlier.data))
+	if reply.Applied {
+		a.guard.completions.remove(earlier)
+	} else {
+		a.release()
+	}
+	if !reply.Applied && record.KindOf(earlier.data) == record.Outputs {
+		return nil, cmp.Or(reply.Err, ErrBusy) // Outputs are published only from the store.
+	}
+	return a.judge(Record{State: Done, Owner: a.owner, Data: earlier.data})
+}
+
+// withdraw takes back a doubtful claim, without delaying the caller.
+func (a *attempt) withdraw(doubt doubtfulClaim) {
+	if !doubt.exists {
+		return
+	}
 	a.guard.background(func() {
-		if late != nil {
-			late.wait()
+		if doubt.inFlight != nil {
+			doubt.inFlight.wait()
 		}
 		a.guard.batcher.do(a.op(Release, 0, nil))
 	})
@@ -151,13 +190,27 @@ func (a *attempt) run(work func(context.Context) error) (err error) {
 			a.report(Handled, ran, nil)
 			return
 		}
-		if lost != nil && !errors.Is(err, lost) {
-			err = fmt.Errorf("%w: %w", lost, err)
-		}
+		err = withLoss(err, lost)
 		a.release()
 		a.report(Failed, ran, err)
 	}()
-	return work(&a.work)
+	return usercode.Error(work(&a.work))
+}
+
+// withLoss adds to err why the work was cancelled, if it was. Work that lost its
+// lease to the store spends no attempt, but keeps the delay that it asked for.
+func withLoss(err, lost error) error {
+	if lost == nil || errors.Is(err, lost) {
+		return err
+	}
+	both, verdict := fmt.Errorf("%w: %w", lost, err), VerdictOf(err)
+	switch {
+	case verdict.Kind == VerdictPermanent:
+		return Permanent(both)
+	case verdict.Delay > 0 && errors.Is(lost, ErrLeaseLost):
+		return Defer(both, verdict.Delay)
+	}
+	return both
 }
 
 // release gives the key back. If the store cannot be reached, the claim expires.
@@ -165,15 +218,15 @@ func (a *attempt) release() {
 	a.persist(a.op(Release, 0, nil), time.Now().Add(min(time.Until(a.lease.expires), storeTimeout)))
 }
 
-// complete records the work as done, trying for as long as the lease lasts.
-// The work has happened either way, so a failure is reported, not returned.
-func (a *attempt) complete(kind record.Kind, payload []byte) {
+// complete records the work as done, trying for as long as the lease lasts, and
+// reports whether it did. The work has happened either way, so there is no error.
+func (a *attempt) complete(kind record.Kind, payload []byte) (stored bool) {
 	data := record.Body{Sum: a.sum, Kind: kind, Payload: payload}.Encode()
 	sent := time.Now()
-	reply := a.persist(a.op(Complete, a.retention, data), a.lease.expires)
+	reply := a.record(a.op(Complete, a.retention, data), a.lease.expires)
 	switch {
 	case reply.Err != nil:
-		a.alarm(Unrecorded, "completion was not stored; a duplicate would run again", reply.Err)
+		a.alarm(Unrecorded, "completion was not stored; until it is, a duplicate could run in another process", reply.Err)
 	case !reply.Applied:
 		a.reportLoss("another owner took the key while the handler ran")
 	case time.Now().After(a.lease.expires):
@@ -181,6 +234,19 @@ func (a *attempt) complete(kind record.Kind, payload []byte) {
 	case kind != record.Outputs:
 		a.guard.cache.put(a.id, data, sent.Add(a.retention))
 	}
+	return reply.Applied
+}
+
+// record persists a Complete. The Guard remembers it until the store has it.
+func (a *attempt) record(op Op, deadline time.Time) Reply {
+	c := a.guard.completions.add(op)
+	reply := a.persist(op, deadline)
+	if reply.Applied {
+		a.guard.completions.remove(c)
+	} else {
+		a.guard.completions.keep(c)
+	}
+	return reply
 }
 
 // persist performs op at least once, and again on failure until the
@@ -200,20 +266,7 @@ func (a *attempt) op(verb Verb, ttl time.Duration, data []byte) Op {
 	return Op{Verb: verb, ID: a.id, Owner: a.owner, TTL: ttl, Data: data}
 }
 
-// refuse reports why the work will not run, and returns err.
-func (a *attempt) refuse(err error) error {
-	outcome := Unavailable
-	switch {
-	case errors.Is(err, ErrBusy):
-		outcome = Busy
-	case errors.Is(err, ErrConflict):
-		outcome = Conflict
-	case IsPermanent(err):
-		outcome = Rejected
-	}
-	a.report(outcome, time.Since(a.began), err)
-	return err
-}
+func (a *attempt) refuse(err error) error { return a.guard.layer.Refuse(a.ctx, a.id, a.began, err) }
 
 func (a *attempt) report(outcome Outcome, took time.Duration, err error) {
 	a.guard.Observe(a.ctx, Event{ID: a.id, Outcome: outcome, Duration: took, Err: err})

@@ -15,41 +15,40 @@ const (
 	maxSenders   = 32              // store calls outstanding, counting those that timed out and hang
 	maxBatchOps  = 512
 	maxBatchData = 2 << 20
-	// soloAfter is how many operations in a row must have met no other before
-	// their callers stop handing them to a sender.
-	soloAfter = 4
+	// maxInFlight is how many batches the store is given at once. Fewer would leave
+	// a distant store idle, and more would make the batches smaller.
+	maxInFlight = 8
+	// directAfter is how many operations in a row must have met no other before
+	// their callers call the store themselves.
+	directAfter = 4
 )
 
-// Two lines let the client and the store work at once. More would only make the
-// batches smaller, unless the store is so far away that both would sit idle.
-const (
-	nearLines, farLines = 2, 8
-	farAway             = 500 * time.Microsecond
+var (
+	errStoreTimeout = fmt.Errorf("no answer within %v", storeTimeout)
+	errNoAnswerYet  = fmt.Errorf("%w: it had not answered", ErrUnavailable)
 )
 
-var errStoreTimeout = fmt.Errorf("no answer within %v", storeTimeout)
-
-// batcher gathers operations without a timer: one goes out at once if a line
-// is free, and they pile up only while every line is busy.
+// batcher gathers operations without a timer: one goes out at once if fewer than
+// maxInFlight batches are out, and they pile up only while that many are.
 //
 // A store may ignore its context, so a sender goroutine calls it. A batch is
-// settled by its replies or its timeout, whichever comes first, and that frees
-// its line. Only a store that is known to return is ever called by the caller.
+// settled by its replies or its timeout, whichever comes first. Only a store that
+// is known to return is ever called by the caller, and then only by one who is
+// alone, which that makes two fifths faster.
 type batcher struct {
-	*health
+	*monitor
 	inProcess, bounded bool
 
 	mu       sync.Mutex
 	queue    []*batch // not yet sent, oldest first; only the last takes more
-	lines    int
+	inFlight int
 	senders  int
-	starting bool          // a sender has been started and has yet to take a batch
-	alone    int           // operations in a row that met no other
-	quickest time.Duration // of all batches so far, which is about the round trip
+	starting bool // a sender has been started and has yet to take a batch
+	alone    int  // operations in a row that met no other
 	spare    [][]Op
 
-	solo      context.Context
-	soloUntil time.Time
+	directCtx   context.Context
+	directUntil time.Time
 }
 
 type batch struct {
@@ -71,12 +70,12 @@ type ticket struct {
 	index int
 }
 
-func newBatcher(store Store, config Config) *batcher {
-	b := &batcher{health: &health{store: store, config: config}}
-	if store, ok := store.(interface{ InProcess() bool }); ok {
+func newBatcher(store Store, layer *Layer) *batcher {
+	b := &batcher{monitor: &monitor{store: store, layer: layer}}
+	if store, ok := store.(InProcessStore); ok {
 		b.inProcess = store.InProcess()
 	}
-	if store, ok := store.(interface{ Bounded() bool }); ok {
+	if store, ok := store.(BoundedStore); ok {
 		b.bounded = store.Bounded()
 	}
 	return b
@@ -96,36 +95,36 @@ func (b *batcher) doUntil(stop <-chan struct{}, op Op) (Reply, *ticket) {
 	}
 	t := b.add(op, b.bounded && stop == nil)
 	if t.batch == nil {
-		defer b.freeLine()
-		return b.doDirectly(b.soloContext(), op), nil
+		defer b.endDirectCall()
+		return b.doDirectly(b.directContext(), op), nil
 	}
 	if stop != nil {
 		select {
 		case <-t.batch.done:
 		case <-stop:
-			return Reply{Err: fmt.Errorf("%w: it had not answered", ErrUnavailable)}, &ticket{t.batch, t.index}
+			return Reply{Err: errNoAnswerYet}, &ticket{t.batch, t.index}
 		}
 	}
 	return t.wait(), nil
 }
 
-// soloContext returns a context with about storeTimeout left. Calls share one for
+// directContext returns a context with about storeTimeout left. Calls share one for
 // a while, as a timer for each costs a tenth of a round trip.
-func (b *batcher) soloContext() context.Context {
+func (b *batcher) directContext() context.Context {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if now := time.Now(); now.After(b.soloUntil) {
+	if now := time.Now(); now.After(b.directUntil) {
 		var cancel context.CancelFunc
-		b.solo, cancel = context.WithTimeout(context.Background(), storeTimeout)
+		b.directCtx, cancel = context.WithTimeout(context.Background(), storeTimeout)
 		_ = cancel // it expires by itself
-		b.soloUntil = now.Add(storeTimeout / 10)
+		b.directUntil = now.Add(storeTimeout / 10)
 	}
-	return b.solo
+	return b.directCtx
 }
 
 func (b *batcher) doDirectly(ctx context.Context, op Op) Reply {
 	replies, err := b.apply(ctx, []Op{op})
-	b.note(replies, err)
+	b.logOutage(replies, err)
 	return pick(replies, 0, err)
 }
 
@@ -137,23 +136,26 @@ func (t ticket) wait() Reply {
 // pick returns one reply, whose error, if any, is ErrCorrupt or ErrUnavailable.
 func pick(replies []Reply, index int, err error) Reply {
 	if err == nil {
-		if err = replies[index].Err; err == nil || errors.Is(err, ErrCorrupt) {
-			return replies[index]
+		reply := replies[index]
+		if reply.Err == nil || errors.Is(reply.Err, ErrCorrupt) {
+			return reply
 		}
+		err = reply.Err
 	}
 	return Reply{Err: fmt.Errorf("%w: %w", ErrUnavailable, err)}
 }
 
-// add queues op. If the caller is alone and may go solo, it gets a line of its
-// own in place of a ticket.
-func (b *batcher) add(op Op, maySolo bool) ticket {
+// add queues op. If the caller is alone and may call the store itself, it gets an
+// empty ticket and must call endDirectCall afterwards.
+func (b *batcher) add(op Op, mayGoDirect bool) ticket {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.alone++; b.lines > 0 || len(b.queue) > 0 {
+	b.alone++
+	if b.inFlight > 0 || len(b.queue) > 0 {
 		b.alone = 0
 	}
-	if maySolo && b.alone > soloAfter {
-		b.lines++
+	if mayGoDirect && b.alone > directAfter {
+		b.inFlight++
 		return ticket{}
 	}
 	if n := len(b.queue); n == 0 || !b.queue[n-1].fits(op) {
@@ -180,30 +182,23 @@ func (b *batcher) newBatch() *batch {
 	return t
 }
 
-// startSender puts a free line to work. b.mu is held.
+// startSender starts a sender if there is a batch and room for it. b.mu is held.
 func (b *batcher) startSender() {
-	if len(b.queue) > 0 && !b.starting && b.lines < b.maxLines() && b.senders < maxSenders {
+	if len(b.queue) > 0 && !b.starting && b.inFlight < maxInFlight && b.senders < maxSenders {
 		b.starting = true
 		b.senders++
 		go b.send(b.alone == 0)
 	}
 }
 
-func (b *batcher) maxLines() int {
-	if b.quickest >= farAway {
-		return farLines
-	}
-	return nearLines
-}
-
-func (b *batcher) freeLine() {
+func (b *batcher) endDirectCall() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.lines--
+	b.inFlight--
 	b.startSender()
 }
 
-// send sends batches until none is waiting or no line is free. In company it
+// send sends batches until none is waiting or too many are out. In company it
 // yields before each, so that callers who are ready to run can join.
 func (b *batcher) send(inCompany bool) {
 	if inCompany {
@@ -211,17 +206,15 @@ func (b *batcher) send(inCompany bool) {
 	}
 	b.mu.Lock()
 	b.starting = false
-	for len(b.queue) > 0 && b.lines < b.maxLines() {
+	for len(b.queue) > 0 && b.inFlight < maxInFlight {
 		t := b.queue[0]
 		b.queue = slices.Delete(b.queue, 0, 1)
 		t.sent = true
-		b.lines++
+		b.inFlight++
 		b.startSender()
 		b.mu.Unlock()
 
-		start := time.Now()
 		replies, err := b.apply(t.ctx, t.ops)
-		took := time.Since(start)
 		if t.stopTimeout() {
 			b.settle(t, replies, err)
 		}
@@ -231,10 +224,7 @@ func (b *batcher) send(inCompany bool) {
 
 		clear(t.ops)
 		b.mu.Lock()
-		if b.quickest == 0 || took < b.quickest {
-			b.quickest = took
-		}
-		if len(b.spare) <= nearLines {
+		if len(b.spare) < maxInFlight {
 			b.spare = append(b.spare, t.ops[:0])
 		}
 	}
@@ -249,16 +239,16 @@ func (b *batcher) timeOut(t *batch) {
 	b.startSender()
 }
 
-// settle frees t's line, or its place in the queue, and wakes its callers.
+// settle takes t out of flight, or out of the queue, and wakes its callers.
 func (b *batcher) settle(t *batch, replies []Reply, err error) {
 	b.mu.Lock()
 	if t.sent {
-		b.lines--
+		b.inFlight--
 	} else {
 		b.queue = slices.DeleteFunc(b.queue, func(other *batch) bool { return other == t })
 	}
 	b.mu.Unlock()
-	b.note(replies, err)
+	b.logOutage(replies, err)
 	t.replies, t.err = replies, err
 	close(t.done)
 	t.cancel()

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // Config sets up a [Guard]. Only Namespace is required.
@@ -38,16 +40,19 @@ type Config struct {
 const NoWait time.Duration = -1
 
 const (
+	defaultLease     = 30 * time.Second
+	defaultRetention = 24 * time.Hour
+
 	minLease = 10 * time.Millisecond
 	maxTTL   = 100 * 365 * 24 * time.Hour
 )
 
 func (c Config) withDefaults() Config {
-	c.Lease = cmp.Or(c.Lease, 30*time.Second)
-	c.Retention = cmp.Or(c.Retention, 24*time.Hour)
+	c.Lease = cmp.Or(c.Lease, defaultLease)
+	c.Retention = cmp.Or(c.Retention, defaultRetention)
 	c.Wait = cmp.Or(c.Wait, 5*time.Minute)
 	c.MaxRun = cmp.Or(c.MaxRun, 15*time.Minute)
-	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.Logger = usercode.Logger(c.Logger)
 	return c
 }
 

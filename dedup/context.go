@@ -4,19 +4,16 @@ import (
 	"context"
 	"sync"
 	"time"
-
-	"github.com/ThreeDotsLabs/watermill/message"
-
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // workContext is the context that the work runs under: the caller's, which the
 // attempt can also cancel. The cancellable child is made only when it is first
 // needed, as that takes a lock which every message of a subscription shares.
+// With 256 callers that is worth a fifth of the middleware's speed.
 type workContext struct {
 	attempt *attempt
-	message *message.Message // nil outside the middleware
+	// isLock leaves the caller's ID in place: a lock is not a unit of work.
+	isLock bool
 
 	mu          sync.Mutex
 	child       context.Context
@@ -33,7 +30,8 @@ func (c *workContext) current(needChild bool) context.Context {
 		if !needChild && !c.closed {
 			return c.attempt.ctx
 		}
-		if c.child, c.cancelChild = context.WithCancelCause(c.attempt.ctx); c.closed {
+		c.child, c.cancelChild = context.WithCancelCause(c.attempt.ctx)
+		if c.closed {
 			c.cancelChild(nil)
 		}
 	}
@@ -48,7 +46,8 @@ func (c *workContext) cancel(cause error) {
 func (c *workContext) close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed = true; c.child != nil {
+	c.closed = true
+	if c.child != nil {
 		c.cancelChild(nil)
 	}
 }
@@ -61,26 +60,9 @@ func (c *workContext) Err() error {
 	return c.current(false).Err()
 }
 
-// Value adds the work's identity, and hides the subscriber's note from any
-// message that inherits this context.
 func (c *workContext) Value(key any) any {
-	switch key.(type) {
-	case stableid.ContextKey:
-		return c
-	case handoff.ContextKey:
-		return nil
+	if key == (idKey{}) && !c.isLock {
+		return &c.attempt.id
 	}
 	return c.current(false).Value(key)
 }
-
-// Names implements [stableid.Work].
-func (c *workContext) Names() (namespace, scope, key string) {
-	id := c.attempt.id
-	return id.Namespace, id.Scope, id.Key
-}
-
-// Message implements [stableid.Work].
-func (c *workContext) Message() *message.Message { return c.message }
-
-// Retention implements [stableid.Work].
-func (c *workContext) Retention() time.Duration { return c.attempt.retention }

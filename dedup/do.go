@@ -1,9 +1,7 @@
 package dedup
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/internal/record"
@@ -30,6 +28,9 @@ type Call struct {
 type Result struct {
 	Data     []byte // what the function returned
 	Replayed bool   // whether it came from an earlier call
+	// Unrecorded means that the function ran, but the store does not have its
+	// completion yet. Only this Guard knows of it, and keeps trying to store it.
+	Unrecorded bool
 }
 
 // Do runs fn unless the call's key is done, and returns fn's result, fresh or
@@ -49,7 +50,7 @@ func (g *Guard) Do(ctx context.Context, call Call, fn func(ctx context.Context) 
 	}
 	defer a.end()
 
-	done, err := a.acquire()
+	done, err := a.acquire(nil)
 	if err != nil {
 		return Result{}, err
 	}
@@ -66,8 +67,8 @@ func (g *Guard) Do(ctx context.Context, call Call, fn func(ctx context.Context) 
 	}); err != nil {
 		return Result{}, err
 	}
-	a.complete(record.ForResult(data))
-	return Result{Data: data}, nil
+	stored := a.complete(record.ForResult(data))
+	return Result{Data: data, Unrecorded: !stored}, nil
 }
 
 func resultOf(body record.Body) ([]byte, error) {
@@ -75,35 +76,4 @@ func resultOf(body record.Body) ([]byte, error) {
 		return nil, ErrResultTooLarge
 	}
 	return body.Result(), nil
-}
-
-// Lock runs fn while holding the call's key under a renewed lease, and leaves
-// no record. Scope defaults to "lock". Like any lease it cannot stop a paused
-// holder from resuming: fn should heed its context.
-//
-// It returns [ErrBusy] if the key stays held for the whole wait, [ErrConflict]
-// if [Guard.Do] has completed the same key, and Do's other errors.
-func (g *Guard) Lock(ctx context.Context, call Call, fn func(ctx context.Context) error) error {
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	call.Scope, call.Fingerprint = cmp.Or(call.Scope, "lock"), nil
-	a, err := g.begin(ctx, call)
-	if err != nil {
-		return err
-	}
-	defer a.end()
-
-	done, err := a.acquire()
-	if err != nil {
-		return err
-	}
-	if done != nil {
-		return a.refuse(fmt.Errorf("%w: it names completed work, not a lock", ErrConflict))
-	}
-	if err := a.run(fn); err != nil {
-		return err
-	}
-	a.release()
-	return nil
 }

@@ -2,20 +2,27 @@ package dedup
 
 import "errors"
 
-// Errors that a retry may cure.
+// Errors that are not the work's fault. Each carries the verdict of [Defer], so
+// a handler that returns one spends no attempt.
 var (
 	// ErrBusy means that another owner held the key for the whole wait.
-	ErrBusy = errors.New("dedup: another owner is working on this key")
+	ErrBusy = deferral("dedup: another owner is working on this key")
 	// ErrUnavailable means that the store failed or did not answer in time.
-	ErrUnavailable = errors.New("dedup: the store is unavailable")
+	ErrUnavailable = deferral("dedup: the store is unavailable")
 	// ErrClosed means that the Guard has been closed.
-	ErrClosed = errors.New("dedup: the guard is closed")
+	ErrClosed = deferral("dedup: the guard is closed")
 	// ErrLeaseLost is the cause with which a handler's context is cancelled
 	// when its claim cannot be kept.
-	ErrLeaseLost = errors.New("dedup: the lease was lost")
+	ErrLeaseLost = deferral("dedup: the lease was lost")
+)
+
+// Errors that count as a failed attempt.
+var (
 	// ErrRanTooLong is the cause with which a handler's context is cancelled
 	// after Config.MaxRun.
 	ErrRanTooLong = errors.New("dedup: the handler ran for longer than Config.MaxRun")
+	// ErrNacked stands for a nack that came without an error.
+	ErrNacked = errors.New("the message was nacked")
 )
 
 // Errors that no retry will cure. [IsPermanent] is true of each.
@@ -32,22 +39,3 @@ var (
 	// [MaxResult] and cannot be replayed.
 	ErrResultTooLarge = Permanent(errors.New("dedup: the work is done, but its result was too large to store"))
 )
-
-// Permanent marks err as one that no retry will cure, so that the consumer
-// parks its message at once. It returns nil for nil.
-func Permanent(err error) error {
-	if err == nil {
-		return nil
-	}
-	return &permanentError{err}
-}
-
-// IsPermanent reports whether err, or one that it wraps, came from [Permanent].
-func IsPermanent(err error) bool {
-	var permanent *permanentError
-	return errors.As(err, &permanent)
-}
-
-type permanentError struct{ error }
-
-func (e *permanentError) Unwrap() error { return e.error }

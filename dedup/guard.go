@@ -14,18 +14,20 @@ const closeTimeout = 2 * storeTimeout
 // Guard runs each unit of work once. It is safe for concurrent use; share one
 // in a process, so that its store calls are gathered into batches.
 type Guard struct {
-	config  Config
-	batcher *batcher
-	cache   *cache
-	young   youngWork
-	unacked unackedOutputs
+	config      Config
+	layer       *Layer
+	batcher     *batcher
+	cache       *cache
+	completions completions
+	sharedTimer sharedTimer
+	unacked     unackedOutputs
+	lockQueues  lockQueues
 
-	mu       sync.Mutex
-	active   int
-	closed   bool
-	closedAt time.Time     // set once, before closed
-	closing  chan struct{} // closed by Close
-	idle     chan struct{} // closed once closed is set and active is zero
+	mu      sync.Mutex
+	active  int
+	closed  bool
+	closing chan struct{} // closed by Close
+	idle    chan struct{} // closed once closed is set and active is zero
 }
 
 // New returns a Guard that keeps its records in store.
@@ -33,7 +35,7 @@ func New(store Store, config Config) (*Guard, error) {
 	if store == nil {
 		return nil, errors.New("dedup: the store is nil")
 	}
-	if checked, ok := store.(interface{ Validate() error }); ok {
+	if checked, ok := store.(Validator); ok {
 		if err := checked.Validate(); err != nil {
 			return nil, err
 		}
@@ -48,7 +50,12 @@ func New(store Store, config Config) (*Guard, error) {
 		closing: make(chan struct{}),
 		idle:    make(chan struct{}),
 	}
-	g.batcher = newBatcher(store, config)
+	g.layer = NewLayer(LayerConfig{
+		Namespace: config.Namespace, Lease: config.Lease, Retention: config.Retention, Wait: config.Wait,
+		Observer: config.Observer, Logger: config.Logger, Closing: g.closing,
+	})
+	g.batcher = newBatcher(store, g.layer)
+	g.completions.guard = g
 	return g, nil
 }
 
@@ -58,7 +65,7 @@ func New(store Store, config Config) (*Guard, error) {
 func (g *Guard) Close() error {
 	g.mu.Lock()
 	if !g.closed {
-		g.closedAt, g.closed = time.Now(), true
+		g.closed = true
 		close(g.closing)
 		if g.active == 0 {
 			close(g.idle)
@@ -77,10 +84,7 @@ func (g *Guard) Close() error {
 // Observe passes event, under the Guard's namespace, to its [Observer]. It is
 // for packages that build on a Guard.
 func (g *Guard) Observe(ctx context.Context, event Event) {
-	if g.config.Observer != nil {
-		event.Namespace = g.config.Namespace
-		g.config.Observer(ctx, event)
-	}
+	g.layer.Observe(ctx, event)
 }
 
 // enter counts one piece of work for Close to wait on, unless the Guard is closed.

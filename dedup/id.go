@@ -34,14 +34,22 @@ func (id ID) Validate() error {
 	return nil
 }
 
-// IDFromContext returns the ID under which the calling handler runs.
+type idKey struct{}
+
+// ContextWithID returns a context for work that runs under id. It is for tests,
+// and for packages that run work without a Guard.
+func ContextWithID(ctx context.Context, id ID) context.Context {
+	return context.WithValue(ctx, idKey{}, &id)
+}
+
+// IDFromContext returns the ID under which the calling handler runs. A lock
+// does not change it.
 func IDFromContext(ctx context.Context) (ID, bool) {
-	work, ok := ctx.Value(stableid.ContextKey{}).(stableid.Work)
+	id, ok := ctx.Value(idKey{}).(*ID)
 	if !ok {
 		return ID{}, false
 	}
-	namespace, scope, key := work.Names()
-	return ID{Namespace: namespace, Scope: scope, Key: key}, true
+	return *id, true
 }
 
 // StableKey returns a UUID derived from the ID under which the calling handler

@@ -2,6 +2,7 @@ package dedup
 
 import (
 	"context"
+	"encoding/hex"
 	"fmt"
 	"time"
 
@@ -41,19 +42,35 @@ func (g *Guard) Inspect(ctx context.Context, scope, key string) (Status, error) 
 func (g *Guard) Forget(ctx context.Context, scope, key string, force bool) (bool, error) {
 	id := ID{g.config.Namespace, scope, key}
 	defer g.cache.remove(id)
+	remembered := g.completions.find(id)
+	if remembered != nil {
+		g.completions.remove(remembered)
+	}
 	if reply := g.ask(ctx, Op{Verb: Forget, ID: id}); reply.Applied || reply.Err != nil {
 		return reply.Applied, reply.Err
 	}
-	reply := g.ask(ctx, Op{Verb: Read, ID: id})
-	if reply.Err != nil || reply.Record.State == Absent {
-		return false, reply.Err
+	found := g.ask(ctx, Op{Verb: Read, ID: id})
+	if found.Err != nil || found.Record.State == Absent {
+		return remembered != nil, found.Err
 	}
 	if force {
-		if reply = g.ask(ctx, Op{Verb: Release, ID: id, Owner: reply.Record.Owner}); reply.Applied || reply.Err != nil {
+		if reply := g.ask(ctx, Op{Verb: Release, ID: id, Owner: found.Record.Owner}); reply.Applied || reply.Err != nil {
 			return reply.Applied, reply.Err
 		}
 	}
 	return false, ErrBusy
+}
+
+// Check returns nil if the store would take a claim now, and otherwise
+// [ErrUnavailable] or [ErrClosed]. It makes a claim that expires at once.
+func (g *Guard) Check(ctx context.Context) error {
+	if !g.enter() {
+		return ErrClosed
+	}
+	defer g.leave()
+	owner := newOwner()
+	id := ID{g.config.Namespace, "dedup-check", hex.EncodeToString(owner[:])}
+	return g.ask(ctx, Op{Verb: Claim, ID: id, Owner: owner, TTL: time.Millisecond}).Err
 }
 
 func (g *Guard) ask(ctx context.Context, op Op) Reply {

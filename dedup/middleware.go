@@ -7,9 +7,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // MiddlewareConfig adjusts [Guard.MiddlewareWith]. The zero value gives
@@ -31,31 +30,42 @@ type MiddlewareConfig struct {
 }
 
 // Call returns the call that msg stands for under c. Its errors are permanent.
-func (c MiddlewareConfig) Call(msg *message.Message) (call Call, err error) {
-	call = Call{Scope: c.Scope, Lease: c.Lease, Retention: c.Retention, Wait: c.Wait}
+func (c MiddlewareConfig) Call(msg *message.Message) (Call, error) {
+	call := Call{Scope: c.Scope, Lease: c.Lease, Retention: c.Retention, Wait: c.Wait}
 	if call.Scope == "" {
 		call.Scope = message.HandlerNameFromCtx(msg.Context())
 	}
 	if c.ComparePayload {
-		if call.Fingerprint = msg.Payload; call.Fingerprint == nil {
-			call.Fingerprint = []byte{}
-		}
+		call.Fingerprint = msg.Payload
+	}
+	if c.ComparePayload && msg.Payload == nil {
+		call.Fingerprint = []byte{} // An empty payload is compared too.
 	}
 	if c.Key == nil {
 		c.Key = KeyFromID
 	}
-	if call.Key, err = c.Key(msg); err == nil && call.Key == "" {
-		err = ErrNoKey
+	var key string
+	err := usercode.Call(func() (err error) {
+		key, err = c.Key(msg)
+		return err
+	})
+	switch {
+	case err != nil:
+		return call, Permanent(err)
+	case key == "":
+		return call, ErrNoKey
 	}
-	return call, Permanent(err)
+	call.Key = key
+	return call, nil
 }
 
 // Middleware is Watermill middleware that runs h once for each message ID.
 //
 // A duplicate is acked without running. A message whose key is held, or whose
 // store is down, waits and is never acked. If h fails, panics or nacks, the key
-// is released. Messages that h returns are stored, and a redelivery publishes
-// them again until one delivery is acked.
+// is released, and the error's [Verdict] says when the message comes back.
+// Messages that h returns are stored, and a redelivery publishes them again
+// until one delivery is acked.
 func (g *Guard) Middleware(h message.HandlerFunc) message.HandlerFunc {
 	return g.MiddlewareWith(MiddlewareConfig{})(h)
 }
@@ -63,69 +73,55 @@ func (g *Guard) Middleware(h message.HandlerFunc) message.HandlerFunc {
 // MiddlewareWith returns [Guard.Middleware] with other settings.
 func (g *Guard) MiddlewareWith(config MiddlewareConfig) message.HandlerMiddleware {
 	return func(h message.HandlerFunc) message.HandlerFunc {
-		return (&guarded{guard: g, config: config, handler: h}).handle
+		gate := &guarded{guard: g, handler: h}
+		return func(msg *message.Message) ([]*message.Message, error) {
+			g.unacked.abandon(msg)
+			return g.layer.Handle(msg, config, gate)
+		}
 	}
 }
 
-// guarded is a handler behind the middleware.
+// guarded is the [Gate] that puts a handler behind a Guard.
 type guarded struct {
 	guard   *Guard
-	config  MiddlewareConfig
 	handler message.HandlerFunc
 }
 
 var errPoisoned = errors.New("dedup: the message went to the poison queue")
 
-func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
-	ctx, arrived := msg.Context(), time.Now()
-	if handoff.Nacked(msg) {
-		return nil, handoff.ErrNacked // an outer Retry: the redelivery will run it
+func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
+	ctx := p.Message.Context()
+	if p.Call.Key == "" || claimedFurtherOut(p) {
+		return p.Invoke(ctx, m.handler)
 	}
-	m.guard.unacked.abandon(msg)
-
-	call, err := m.config.Call(msg)
+	a, err := m.guard.begin(ctx, p.Call)
 	if err != nil {
-		if m.config.AllowKeyless && errors.Is(err, ErrNoKey) {
-			m.guard.Observe(ctx, Event{ID: ID{Scope: call.Scope}, Outcome: Unguarded})
-			return m.handler(msg)
-		}
-		m.guard.Observe(ctx, Event{ID: ID{Scope: call.Scope}, Outcome: Rejected, Err: err})
-		return nil, m.refuse(msg, arrived, err)
+		return nil, err
 	}
-	if m.heldFor(msg, call) {
-		return m.handler(msg)
-	}
-
-	a, err := m.guard.begin(ctx, call)
-	if err != nil {
-		return nil, m.refuse(msg, arrived, err)
-	}
-	d := &delivery{attempt: a, msg: msg}
+	a.wait = p.wait
+	d := &delivery{attempt: a, msg: p.Message}
 	defer d.end()
-	a.work.message = msg
-	a.wait.forMessage, a.wait.forStore = true, a.wait.forOwner
-	if note := handoff.From(ctx); note != nil {
-		a.wait.stop = note.Stop
-		a.wait.forOwner, a.wait.forStore = note.OwnerWait, note.StoreWait
-	}
 
 	outputs, won, err := d.acquire()
-	if err != nil {
-		return nil, m.refuse(msg, arrived, err)
-	}
 	if !won {
-		return outputs, nil
+		p.Skipped = err == nil && len(outputs) == 0
+		return outputs, err
 	}
-
 	err = a.run(func(work context.Context) (err error) {
-		outputs, err = m.callHandler(work, msg)
+		poison := watchPoison(p.Message)
+		defer func() {
+			if poison.end(p.Message) && err == nil {
+				err = errPoisoned
+			}
+		}()
+		outputs, err = p.Invoke(work, m.handler)
 		return err
 	})
 	switch {
 	case errors.Is(err, errPoisoned):
 		return outputs, nil
 	case err != nil:
-		return nil, handoff.HandBack(msg, err, !IsPermanent(err) && (a.lostToStore() || errors.As(err, new(handoff.Blameless))))
+		return nil, err
 	case len(outputs) > 0:
 		d.completeWith(outputs)
 	default:
@@ -134,29 +130,21 @@ func (m *guarded) handle(msg *message.Message) ([]*message.Message, error) {
 	return outputs, nil
 }
 
-// heldFor reports whether this Guard, added twice, already holds the key for
-// this very delivery. Claiming again would wait on itself.
-func (m *guarded) heldFor(msg *message.Message, call Call) bool {
-	outer, ok := msg.Context().Value(stableid.ContextKey{}).(*workContext)
-	return ok && outer.message == msg && outer.attempt.guard == m.guard &&
-		outer.attempt.id.Scope == call.Scope && outer.attempt.id.Key == call.Key
+// Done is false for a record whose outputs are unpublished, or whose content is
+// another: the message has more to do when it is due.
+func (m *guarded) Done(p *Pass) bool {
+	found := m.guard.batcher.do(Op{Verb: Read, ID: p.ID()}).Record
+	body, err := record.Decode(found.Data)
+	return found.State == Done && err == nil && body.Kind != record.Outputs && !body.Sum.Differs(record.SumOf(p.Call.Fingerprint))
 }
 
-// callHandler runs the handler under work, and turns the ways in which it can
-// fail without an error into errors.
-func (m *guarded) callHandler(work context.Context, msg *message.Message) ([]*message.Message, error) {
-	defer msg.SetContext(msg.Context())
-	msg.SetContext(work)
-	poison := watchPoison(msg)
-
-	outputs, err := m.handler(msg)
-	switch {
-	case err != nil:
-		return nil, err
-	case handoff.Nacked(msg):
-		return nil, handoff.ErrNacked
-	case poison.happened(msg):
-		return outputs, errPoisoned
+// claimedFurtherOut reports whether this Guard, added twice, already holds the
+// key for this very delivery. Claiming again would wait on itself.
+func claimedFurtherOut(p *Pass) bool {
+	for outer := p.outer; outer != nil; outer = outer.outer {
+		if outer.layer == p.layer && outer.ID() == p.ID() {
+			return true
+		}
 	}
-	return outputs, nil
+	return false
 }

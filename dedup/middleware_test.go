@@ -14,8 +14,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
 )
+
+func nacked(msg *message.Message) bool {
+	select {
+	case <-msg.Nacked():
+		return true
+	default:
+		return false
+	}
+}
 
 func errOf(_ []*message.Message, err error) error { return err }
 
@@ -76,7 +84,7 @@ func TestWaitIsBoundedAndNeverAcks(t *testing.T) {
 		msg, start := newMessage("a"), time.Now()
 		require.ErrorIs(t, errOf(r.Middleware(r.effect)(msg)), dedup.ErrBusy)
 		assert.Equal(t, 5*time.Minute, time.Since(start))
-		assert.True(t, handoff.Nacked(msg), "an outer PoisonQueue must not be able to ack it")
+		assert.True(t, nacked(msg), "an outer PoisonQueue must not be able to ack it")
 		require.Error(t, errOf(r.Middleware(r.effect)(msg)), "an outer Retry must leave it to the redelivery")
 		assert.Zero(t, r.ledger.Keys())
 	})
@@ -149,7 +157,7 @@ func TestBadKeysArePermanentAndPaced(t *testing.T) {
 			require.ErrorIs(t, err, want)
 			assert.True(t, dedup.IsPermanent(err))
 			assert.Equal(t, time.Second, time.Since(start))
-			assert.False(t, handoff.Nacked(msg), "an outer PoisonQueue may take it")
+			assert.False(t, nacked(msg), "an outer PoisonQueue may take it")
 		}
 		assert.Zero(t, r.ledger.Keys())
 		assert.Equal(t, 2, r.Events.Count(dedup.Rejected))

@@ -19,7 +19,7 @@ import (
 //
 // Outputs are stored in the done record and cleared once a delivery is acked.
 // Until then, the delivery that is publishing them holds a second, short claim,
-// its turn, so that a concurrent duplicate waits rather than publish them too.
+// so that a concurrent duplicate waits rather than publish them too.
 type delivery struct {
 	*attempt
 	msg *message.Message
@@ -29,9 +29,9 @@ type delivery struct {
 
 // acquire wins the claim, or returns the outputs that are still to be
 // published: none, for a plain duplicate.
-func (d *delivery) acquire() (outputs []*message.Message, won bool, err error) {
+func (d *delivery) acquire() (unpublished []*message.Message, won bool, err error) {
 	for {
-		done, err := d.attempt.acquire()
+		done, err := d.attempt.acquire(nil)
 		if done == nil {
 			return nil, err == nil, err
 		}
@@ -39,10 +39,11 @@ func (d *delivery) acquire() (outputs []*message.Message, won bool, err error) {
 			d.report(Duplicate, time.Since(d.began), nil)
 			return nil, false, nil
 		}
-		if outputs, err = record.DecodeMessages(done.Payload); err != nil {
+		outputs, err := record.DecodeMessages(done.Payload)
+		if err != nil {
 			return nil, false, d.refuse(fmt.Errorf("%w: %w", ErrCorrupt, err))
 		}
-		obstacle := d.takeOver(done.owner)
+		obstacle := d.startPublishing(done.owner)
 		if obstacle == nil {
 			for _, output := range outputs {
 				output.SetContext(d.ctx)
@@ -61,9 +62,9 @@ func (d *delivery) acquire() (outputs []*message.Message, won bool, err error) {
 
 var errPublished = errors.New("the outputs were published meanwhile")
 
-// takeOver makes this delivery the publisher of the outputs that author stored.
-func (d *delivery) takeOver(author Owner) error {
-	if reply := d.guard.batcher.do(d.turn(Claim, author)); !reply.Applied {
+// startPublishing makes this delivery the publisher of the outputs that author stored.
+func (d *delivery) startPublishing(author Owner) error {
+	if reply := d.guard.batcher.do(d.publishing(Claim, author)); !reply.Applied {
 		if reply.Err != nil {
 			return reply.Err
 		}
@@ -74,7 +75,7 @@ func (d *delivery) takeOver(author Owner) error {
 		d.clearOnAck(author)
 		return nil
 	}
-	d.guard.batcher.do(d.turn(Release, author))
+	d.guard.batcher.do(d.publishing(Release, author))
 	if reply.Err != nil {
 		return reply.Err
 	}
@@ -104,7 +105,7 @@ func (d *delivery) completeWith(outputs []*message.Message) {
 		}
 		return
 	}
-	d.guard.batcher.do(d.turn(Claim, d.owner))
+	d.guard.batcher.do(d.publishing(Claim, d.owner))
 	d.complete(record.Outputs, payload)
 	d.clearOnAck(d.owner)
 }
@@ -114,15 +115,15 @@ func (d *delivery) clearOnAck(author Owner) {
 		if acked {
 			cleared := d.op(Complete, d.retention, record.Body{Sum: d.sum}.Encode())
 			cleared.Owner = author
-			d.persist(cleared, time.Now().Add(storeTimeout))
+			d.record(cleared, time.Now().Add(storeTimeout))
 		}
-		d.guard.batcher.do(d.turn(Release, author))
+		d.guard.batcher.do(d.publishing(Release, author))
 	}
 }
 
-// turn is an operation on the right to publish author's outputs. Its key is
+// publishing is an operation on the right to publish author's outputs. Its key is
 // random, so it can collide with no key of the user's.
-func (d *delivery) turn(verb Verb, author Owner) Op {
+func (d *delivery) publishing(verb Verb, author Owner) Op {
 	op := d.op(verb, d.lease.ttl, nil)
 	op.ID.Key = "outputs-" + hex.EncodeToString(author[:])
 	return op

@@ -1,47 +1,36 @@
 package dedup
 
-import (
-	"strings"
-	"unsafe"
+import "github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/ThreeDotsLabs/watermill/message"
-)
-
-// The metadata that Watermill's PoisonQueue writes when it swallows an error.
+// Metadata that Watermill's PoisonQueue writes when it swallows an error.
 const (
-	poisonReason  = "reason_poisoned"
-	poisonHandler = "handler_poisoned"
+	poisonReason     = "reason_poisoned"
+	poisonSubscriber = "subscriber_poisoned"
 )
 
 // poisonWatch notices that an inner PoisonQueue took a message.
 //
 // A message replayed from the poison queue already carries the metadata, and
-// may fail again with the very same words. So the values are swapped for equal
-// copies before the handler runs, and compared by address afterwards.
+// may fail again with the very same words. So the subscriber's name is taken off
+// while the handler runs; if it is back afterwards, a PoisonQueue wrote it.
 type poisonWatch struct {
-	marked          bool
-	reason, handler string
+	reason, subscriber       string
+	hadReason, hadSubscriber bool
 }
 
-func watchPoison(msg *message.Message) poisonWatch {
-	reason, marked := msg.Metadata[poisonReason]
-	if !marked {
-		return poisonWatch{}
+func watchPoison(msg *message.Message) (w poisonWatch) {
+	w.reason, w.hadReason = msg.Metadata[poisonReason]
+	w.subscriber, w.hadSubscriber = msg.Metadata[poisonSubscriber]
+	delete(msg.Metadata, poisonSubscriber)
+	return w
+}
+
+// end restores the metadata, and reports whether the message was poisoned.
+func (w poisonWatch) end(msg *message.Message) bool {
+	reason, hasReason := msg.Metadata[poisonReason]
+	_, written := msg.Metadata[poisonSubscriber]
+	if w.hadSubscriber && !written && hasReason {
+		msg.Metadata[poisonSubscriber] = w.subscriber
 	}
-	watch := poisonWatch{marked: true, reason: strings.Clone(reason), handler: strings.Clone(msg.Metadata[poisonHandler])}
-	msg.Metadata[poisonReason] = watch.reason
-	if watch.handler != "" {
-		msg.Metadata[poisonHandler] = watch.handler
-	}
-	return watch
-}
-
-func (w poisonWatch) happened(msg *message.Message) bool {
-	reason, marked := msg.Metadata[poisonReason]
-	handler, named := msg.Metadata[poisonHandler]
-	return marked && (!w.marked || rewritten(w.reason, reason) || named && rewritten(w.handler, handler))
-}
-
-func rewritten(before, after string) bool {
-	return before != after || before != "" && unsafe.StringData(before) != unsafe.StringData(after)
+	return hasReason && (written || !w.hadReason || reason != w.reason)
 }

@@ -9,12 +9,7 @@ import (
 // clock. Waiting, retrying and batching are the Guard's job. Package storetest
 // checks an implementation.
 //
-// Three more methods are optional:
-//
-//	Validate() error  lets New refuse a store that was set up wrongly
-//	Bounded() bool    promises that Apply returns within seconds of its context's
-//	                  end, so that a lone caller may call it directly
-//	InProcess() bool  promises that Apply never blocks, so that every caller may
+// A store may also be a [Validator], a [BoundedStore] or an [InProcessStore].
 type Store interface {
 	// Apply performs ops and returns one reply for each, in the same order.
 	//
@@ -28,6 +23,25 @@ type Store interface {
 	// Nobody modifies a Data slice once it has been passed in or returned, so
 	// either side may keep it. The ops slice itself is reused after Apply.
 	Apply(ctx context.Context, ops []Op) ([]Reply, error)
+}
+
+// Validator is a [Store] that lets [New] refuse it if it was set up wrongly.
+type Validator interface {
+	Validate() error
+}
+
+// BoundedStore is a [Store] that may have timeouts of its own.
+type BoundedStore interface {
+	// Bounded promises that Apply returns within seconds of its context's end.
+	// A caller who is alone then calls it directly, which is quicker.
+	Bounded() bool
+}
+
+// InProcessStore is a [Store] that may need no network.
+type InProcessStore interface {
+	// InProcess promises that Apply never blocks. Every caller then calls it
+	// directly, and nothing is batched.
+	InProcess() bool
 }
 
 // Verb is the kind of an [Op]. An expired record is absent to all of them.

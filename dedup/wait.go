@@ -9,16 +9,18 @@ import (
 	"github.com/cenkalti/backoff/v5"
 )
 
-// waiter spaces an attempt's claims and decides when it gives up.
+// waiter spaces the tries at a key and decides when they end.
 type waiter struct {
-	ctx        context.Context
-	closing    <-chan struct{}
-	stop       <-chan struct{} // the subscriber is shutting down
-	began      time.Time
-	forOwner   time.Duration // the limit while another owner holds the key
-	forStore   time.Duration // the limit while the store fails
+	ctx      context.Context
+	closing  <-chan struct{}
+	began    time.Time
+	forOwner time.Duration // the limit while another owner holds the key
+	forStore time.Duration // the limit while the store fails
+	backOff  *backoff.ExponentialBackOff
+
 	forMessage bool
-	backOff    *backoff.ExponentialBackOff
+	hook       Hook            // of the message's subscriber, if it has one
+	stop       <-chan struct{} // closed when that subscriber stops
 }
 
 // newBackOff starts low, as most handlers are quick, and levels off at a rate
@@ -46,9 +48,12 @@ func (w *waiter) cancelled() <-chan struct{} {
 
 // pause sleeps until the next try, or returns obstacle if there will be none.
 func (w *waiter) pause(obstacle error) error {
-	limit := w.forStore
-	if errors.Is(obstacle, ErrBusy) {
-		limit = w.forOwner
+	limit := w.forOwner
+	if !errors.Is(obstacle, ErrBusy) {
+		limit = w.forStore
+		if w.hook != nil {
+			w.hook.StoreFailed(obstacle)
+		}
 	}
 	left := limit - time.Since(w.began)
 	if w.ctx.Err() != nil {
@@ -60,14 +65,37 @@ func (w *waiter) pause(obstacle error) error {
 	if w.backOff == nil {
 		w.backOff = newBackOff()
 	}
+	_, err := w.block(nil, min(w.backOff.NextBackOff(), left), obstacle)
+	return err
+}
+
+// send waits for room in c as it would for another owner.
+func (w *waiter) send(c chan<- struct{}, obstacle error) error {
 	select {
-	case <-time.After(min(w.backOff.NextBackOff(), left)):
+	case c <- struct{}{}:
 		return nil
-	case <-w.ctx.Done():
-		return fmt.Errorf("%w: %w", obstacle, context.Cause(w.ctx))
-	case <-w.closing:
-		return fmt.Errorf("%w: %w", obstacle, ErrClosed)
-	case <-w.stop:
+	default:
+	}
+	sent, err := w.block(c, w.forOwner-time.Since(w.began), obstacle)
+	if !sent && err == nil {
 		return obstacle
+	}
+	return err
+}
+
+// block waits for d, or until it has sent on c. If the wait is cut short in
+// another way, it returns obstacle.
+func (w *waiter) block(c chan<- struct{}, d time.Duration, obstacle error) (sent bool, err error) {
+	select {
+	case c <- struct{}{}:
+		return true, nil
+	case <-time.After(d):
+		return false, nil
+	case <-w.ctx.Done():
+		return false, fmt.Errorf("%w: %w", obstacle, context.Cause(w.ctx))
+	case <-w.closing:
+		return false, fmt.Errorf("%w: %w", obstacle, ErrClosed)
+	case <-w.stop:
+		return false, obstacle
 	}
 }

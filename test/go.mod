@@ -24,6 +24,7 @@ require (
 	github.com/klauspost/compress v1.20.5 // indirect
 	github.com/tidwall/gjson v1.21.0 // indirect
 	golang.org/x/sync v0.25.0 // indirect
+	golang.org/x/time v0.16.0 // indirect
 	modernc.org/sqlite v1.63.0 // indirect
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/deduphttp"
-	"github.com/watermilldedup/watermill-dedup/internal/record"
+	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
@@ -56,11 +56,12 @@ func (k *keyName) with(a *app, fn func(context.Context, keys) error) error {
 		if !ok {
 			return exit(exitUsage, "--inbox needs an SQL database as --store")
 		}
-		table, err := db.open(ctx, sqldb.Inbox)
+		in, err := inbox.New(ctx, db.DB, inbox.Config{Namespace: k.Namespace, Dialect: db.dialect, NoCreate: true, PurgeInterval: -1})
 		if err != nil {
 			return err
 		}
-		return fn(ctx, markers{table, k.Namespace})
+		defer in.Close()
+		return fn(ctx, markers{in})
 	}
 	store, err := server.records(ctx)
 	if errors.Is(err, sqldb.ErrNoSchema) {
@@ -126,28 +127,9 @@ func (c *keyForget) Run(a *app) error {
 	})
 }
 
-// markers is an inbox's table. A marker is done as soon as it can be seen.
-type markers struct {
-	*sqldb.Handle
-	namespace string
-}
-
-func (m markers) id(scope, key string) [][]byte {
-	return [][]byte{sqldb.EncodeID(dedup.ID{Namespace: m.namespace, Scope: scope, Key: key})}
-}
-
-func (m markers) Inspect(ctx context.Context, scope, key string) (dedup.Status, error) {
-	var left int64
-	var data []byte
-	err := m.Query("SELECT expires_at - ", m.Now, ", data FROM dedup_inbox").WhereID(m.id(scope, key)).Each(ctx, m.DB, func() {}, &left, &data)
-	if err != nil || left <= 0 {
-		return dedup.Status{}, err
-	}
-	body, err := record.Decode(data)
-	return dedup.Status{State: dedup.Done, TTL: time.Duration(left) * time.Millisecond, Result: body.Result(), Size: len(data)}, err
-}
+// markers is an inbox. It has no live claims, so there is nothing to force.
+type markers struct{ *inbox.Inbox }
 
 func (m markers) Forget(ctx context.Context, scope, key string, _ bool) (bool, error) {
-	deleted, err := m.Query("DELETE FROM dedup_inbox").WhereID(m.id(scope, key)).Exec(ctx, m.DB)
-	return deleted > 0, err
+	return m.Inbox.Forget(ctx, scope, key)
 }

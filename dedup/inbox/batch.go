@@ -6,14 +6,17 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"runtime/debug"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
-// batchLines is how many of a handler's batches run at once, so that one can be
+// concurrentBatches is how many of a handler's batches run at once, so that one can be
 // prepared while another commits.
-const batchLines = 2
+const concurrentBatches = 2
 
 // BatchHandler is [Inbox.Handler] for many messages to a transaction. It gathers
 // the deliveries that arrive while earlier batches run, so it needs a concurrent
@@ -24,7 +27,10 @@ const batchLines = 2
 // Each message's own context has its dedup.StableKey; ctx has none.
 func (in *Inbox) BatchHandler(fn func(ctx context.Context, messages []*message.Message, tx *sql.Tx) error) message.NoPublishHandlerFunc {
 	b := batchHandler{in, fn}
-	return in.handler((&gatherer{maxLines: cmp.Or(in.table.Writers, batchLines), maxBatch: in.config.MaxBatch, timeout: in.config.Timeout, run: b.run}).submit)
+	batches := &gatherer{maxRunning: cmp.Or(in.table.Writers, concurrentBatches), maxBatch: in.config.MaxBatch, timeout: in.config.Timeout, run: b.run}
+	return in.handler(func(ctx context.Context, u *unit) error {
+		return u.invoke(u.pass.Message.Context(), func() error { return batches.submit(ctx, u) })
+	})
 }
 
 type batchHandler struct {
@@ -53,18 +59,20 @@ func (b batchHandler) run(ctx context.Context, batch []*entry) {
 func (b batchHandler) call(ctx context.Context, tx *sql.Tx, fresh []*unit) error {
 	messages := make([]*message.Message, len(fresh))
 	for i, u := range fresh {
-		messages[i] = u.message
+		messages[i] = u.pass.Message
 	}
 	result := make(chan error)
 	go func() {
 		err := errors.New("inbox: the batch handler ended its goroutine")
-		defer func() {
-			if value := recover(); value != nil {
-				err = fmt.Errorf("inbox: the batch handler panicked: %v\n%s", value, debug.Stack())
-			}
-			result <- err
-		}()
-		err = b.fn(ctx, messages, tx)
+		defer func() { result <- err }()
+		err = usercode.Call(func() error { return b.fn(ctx, messages, tx) })
 	}()
-	return orNacked(<-result, fresh...)
+	err := <-result
+	if panicked, ok := errors.AsType[*usercode.Panic](err); ok {
+		return fmt.Errorf("inbox: the batch handler ended in a %w\n%s", panicked, panicked.Stack)
+	}
+	if err == nil && slices.ContainsFunc(fresh, func(u *unit) bool { return u.pass.Nacked() }) {
+		return dedup.ErrNacked
+	}
+	return err
 }

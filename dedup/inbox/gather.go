@@ -8,18 +8,18 @@ import (
 	"time"
 )
 
-// gatherer runs units in batches: those that arrive while its lines are busy go
-// together. Its queue is bounded by its callers, each of whom waits for one entry.
+// gatherer runs units in batches: those that arrive while maxRunning batches run
+// go together. Its queue is bounded by its callers, each of whom waits for one entry.
 type gatherer struct {
-	maxLines, maxBatch int
-	timeout            time.Duration
+	maxRunning, maxBatch int
+	timeout              time.Duration
 	// run sends a result to each entry. ctx ends after timeout, or once every
 	// caller in the batch has given up.
 	run func(ctx context.Context, batch []*entry)
 
-	mu    sync.Mutex
-	queue []*entry
-	lines int
+	mu      sync.Mutex
+	queue   []*entry
+	running int
 }
 
 type entry struct {
@@ -32,8 +32,8 @@ func (g *gatherer) submit(ctx context.Context, u *unit) error {
 	e := &entry{unit: u, result: make(chan error, 1)}
 	g.mu.Lock()
 	g.queue = append(g.queue, e)
-	if g.lines < g.maxLines {
-		g.lines++
+	if g.running < g.maxRunning {
+		g.running++
 		go g.drain()
 	}
 	g.mu.Unlock()
@@ -61,8 +61,9 @@ func (g *gatherer) drain() {
 		g.mu.Lock()
 		n := min(len(g.queue), g.maxBatch)
 		batch := slices.Clone(g.queue[:n])
-		if g.queue = slices.Delete(g.queue, 0, n); n == 0 {
-			g.lines--
+		g.queue = slices.Delete(g.queue, 0, n)
+		if n == 0 {
+			g.running--
 			g.mu.Unlock()
 			return
 		}

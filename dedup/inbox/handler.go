@@ -1,17 +1,13 @@
 package inbox
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/handoff"
-	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
+	"github.com/watermilldedup/watermill-dedup/internal/record"
 )
 
 // With returns the same Inbox, but with the Scope, Key, ComparePayload and
@@ -19,97 +15,77 @@ import (
 // Guard that they are behind, or else its defaults.
 func (in *Inbox) With(rules dedup.MiddlewareConfig) *Inbox {
 	view := *in
-	view.rules = rules
+	view.rules = dedup.MiddlewareConfig{Scope: rules.Scope, Key: rules.Key, ComparePayload: rules.ComparePayload, Retention: rules.Retention}
 	return &view
 }
 
 // Handler returns a Watermill handler that runs fn, in a transaction, once for
 // each message. A duplicate is acked without running. If fn fails, panics or
-// nacks, everything is rolled back.
+// nacks, everything is rolled back, and its error's [dedup.Verdict] applies.
 //
 // Behind a Guard the commit comes before the completion, so a Guard whose store
 // forgets costs only speed. An unreachable database gives [dedup.ErrUnavailable].
 func (in *Inbox) Handler(fn func(msg *message.Message, tx *sql.Tx) error) message.NoPublishHandlerFunc {
 	return in.handler(func(ctx context.Context, u *unit) error {
+		arrived := u.pass.Message.Context()
 		return in.transact(ctx, []*unit{u}, func(ctx context.Context, tx *sql.Tx, _ []*unit) error {
-			u.message.SetContext(ctx)
-			return orNacked(fn(u.message, tx), u)
+			if arrived.Err() != nil {
+				ctx = arrived
+			}
+			return u.invoke(ctx, func() error { return fn(u.pass.Message, tx) })
 		})
 	})
 }
 
-// handler names a message, and has run commit it.
-func (in *Inbox) handler(run func(context.Context, *unit) error) message.NoPublishHandlerFunc {
+func (in *Inbox) handler(commit func(context.Context, *unit) error) message.NoPublishHandlerFunc {
+	g := &gate{inbox: in, commit: commit}
 	return func(msg *message.Message) error {
-		outer := msg.Context()
-		guard, _ := outer.Value(stableid.ContextKey{}).(stableid.Work)
-		if guard != nil && guard.Message() != msg {
-			guard = nil
-		}
-		note, _ := outer.Value(handoff.PeekKey{}).(*handoff.Note)
-
-		u, err := in.unitOf(msg, guard)
-		if err == nil {
-			err = in.outlast(u, note, run)
-		}
-		switch err = in.report(outer, u, err); {
-		case unstarted(err) && guard != nil:
-			return handoff.Blameless{Err: err} // for the Guard to hand back, once it has let go
-		case unstarted(err), err != nil && (u.key == nil || u.err != nil):
-			if note == nil {
-				time.Sleep(handoff.MinHold - time.Since(u.began))
-			}
-			return handoff.HandBack(msg, err, unstarted(err))
-		}
+		_, err := in.layer.Handle(msg, in.rules, g)
 		return err
 	}
 }
 
-// outlast calls run, and again while the database is unreachable: for as long
-// as the subscriber wants, or else for Config.Timeout.
-func (in *Inbox) outlast(u *unit, note *handoff.Note, run func(context.Context, *unit) error) error {
-	defer u.message.SetContext(u.message.Context())
-	ctx := u.context(u.message.Context())
-	u.message.SetContext(ctx)
-	limit, stop := in.config.Timeout, (<-chan struct{})(nil)
-	if note != nil {
-		limit, stop = note.StoreWait, note.Stop
-	}
-	return sqldb.RetryIf(ctx, limit, func(err error) bool {
-		select {
-		case <-stop:
-			return false
-		default:
-			return unstarted(err)
-		}
-	}, func() error { return run(ctx, u) })
+// gate is the [dedup.Gate] that puts a handler behind a marker.
+type gate struct {
+	inbox  *Inbox
+	commit func(context.Context, *unit) error
 }
 
-// unitOf names msg. After an error the unit has no key, and serves only to report.
-func (in *Inbox) unitOf(msg *message.Message, guard stableid.Work) (*unit, error) {
-	rules := in.rules
-	if guard != nil {
-		_, scope, key := guard.Names()
-		rules.Scope = cmp.Or(rules.Scope, scope)
-		rules.Retention = cmp.Or(rules.Retention, in.config.Retention, max(defaultRetention, guard.Retention()))
-		if rules.Key == nil {
-			rules.Key = func(*message.Message) (string, error) { return key, nil }
+func (g *gate) Run(p *dedup.Pass) ([]*message.Message, error) {
+	ctx := p.Message.Context()
+	u, err := g.inbox.newUnit(p.Call)
+	if err != nil {
+		return nil, g.inbox.layer.Refuse(ctx, u.id, u.began, err)
+	}
+	u.pass = p
+	// Watermill's Timeout leaves an ended context on a message that Retry hands in
+	// again. Our own statements go without it, or its error would pass for an
+	// outage, and the message would never spend an attempt. The handler still gets it.
+	if ctx.Err() != nil {
+		ctx = context.WithoutCancel(ctx)
+	}
+	err = g.commit(ctx, u)
+	for unstarted(err) {
+		if gaveUp := p.Wait(err); gaveUp != nil {
+			err = gaveUp
+			break
 		}
+		err = g.commit(ctx, u)
 	}
-	call, err := rules.Call(msg)
-	u, invalid := in.newUnit(call)
-	if u.message = msg; err != nil {
-		u.key = nil
-	}
-	return u, cmp.Or(err, invalid)
+	err = g.inbox.report(ctx, u, err)
+	p.Skipped = err == nil && !u.fresh
+	return nil, err
 }
 
-// orNacked returns err, or an error if any of units has been nacked.
-func orNacked(err error, units ...*unit) error {
-	for i := 0; err == nil && i < len(units); i++ {
-		if handoff.Nacked(units[i].message) {
-			err = handoff.ErrNacked
-		}
-	}
+func (g *gate) Done(p *dedup.Pass) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), briefTimeout)
+	defer cancel()
+	status, body, err := g.inbox.readMarker(ctx, p.ID())
+	return err == nil && status.State == dedup.Done && !body.Sum.Differs(record.SumOf(p.Call.Fingerprint))
+}
+
+// invoke calls handler while u's message has ctx, and u's ID, as its context.
+func (u *unit) invoke(ctx context.Context, handler func() error) error {
+	_, err := u.pass.Invoke(dedup.ContextWithID(ctx, u.id), func(*message.Message) ([]*message.Message, error) { return nil, handler() })
 	return err
 }

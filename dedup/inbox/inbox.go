@@ -22,6 +22,7 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 const defaultRetention = 24 * time.Hour
@@ -53,7 +54,7 @@ type Config struct {
 	PurgeInterval time.Duration
 	// Observer is told what became of each unit of work. Default none.
 	Observer dedup.Observer
-	// Logger gets failed purges. Default slog.Default().
+	// Logger gets failed purges, and panics of the Observer. Default slog.Default().
 	Logger *slog.Logger
 }
 
@@ -62,6 +63,7 @@ type Config struct {
 type Inbox struct {
 	config  Config
 	rules   dedup.MiddlewareConfig
+	layer   *dedup.Layer
 	table   *sqldb.Handle
 	checker *gatherer           // of commits
 	writers *semaphore.Weighted // nil unless the database takes few at once
@@ -72,6 +74,7 @@ type Inbox struct {
 func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 	config.Timeout = cmp.Or(config.Timeout, 5*time.Minute)
 	config.MaxBatch = cmp.Or(config.MaxBatch, 256)
+	config.Logger = usercode.Logger(config.Logger)
 	switch {
 	case config.Namespace == "" || len(config.Namespace) > dedup.MaxName:
 		return nil, fmt.Errorf("inbox: Config.Namespace is required, and may have %d bytes; set it to the service's name", dedup.MaxName)
@@ -87,7 +90,11 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
 	in := &Inbox{config: config, table: table}
-	in.checker = &gatherer{maxLines: batchLines, maxBatch: config.MaxBatch, timeout: config.Timeout, run: in.checkMarkers}
+	in.layer = dedup.NewLayer(dedup.LayerConfig{
+		Namespace: config.Namespace, Retention: config.Retention, Wait: config.Timeout,
+		Observer: config.Observer, Logger: config.Logger, Inherit: true,
+	})
+	in.checker = &gatherer{maxRunning: concurrentBatches, maxBatch: config.MaxBatch, timeout: config.Timeout, run: in.checkMarkers}
 	if table.Writers > 0 {
 		in.writers = semaphore.NewWeighted(int64(table.Writers))
 	}
@@ -122,21 +129,26 @@ func (in *Inbox) DoTx(ctx context.Context, tx *sql.Tx, call dedup.Call, fn func(
 }
 
 func (in *Inbox) do(ctx context.Context, call dedup.Call, fn func(context.Context, *sql.Tx) ([]byte, error), run func(context.Context, []*unit, work) error) (dedup.Result, error) {
+	if ctx.Err() != nil {
+		return dedup.Result{}, context.Cause(ctx)
+	}
 	u, err := in.newUnit(call)
 	if err != nil {
-		return dedup.Result{}, in.report(ctx, u, err)
+		return dedup.Result{}, in.layer.Refuse(ctx, u.id, u.began, err)
 	}
 	var data []byte
 	err = run(ctx, []*unit{u}, func(ctx context.Context, tx *sql.Tx, _ []*unit) (err error) {
-		if data, err = fn(u.context(ctx), tx); err != nil || len(data) == 0 {
-			return err
+		data, err = fn(dedup.ContextWithID(ctx, u.id), tx)
+		if err != nil || len(data) == 0 {
+			return usercode.Error(err)
 		}
 		body := record.Body{Sum: u.sum}
 		body.Kind, body.Payload = record.ForResult(data)
 		_, err = in.table.Query("UPDATE dedup_inbox SET data = ").Bytes(body.Encode()).WhereID([][]byte{u.key}).Exec(ctx, tx)
 		return err
 	})
-	switch err = in.report(ctx, u, err); {
+	err = in.report(ctx, u, err)
+	switch {
 	case err != nil:
 		return dedup.Result{}, err
 	case u.fresh:
@@ -149,22 +161,15 @@ func (in *Inbox) do(ctx context.Context, call dedup.Call, fn func(context.Contex
 
 // report tells the observer how u ended, and returns its error.
 func (in *Inbox) report(ctx context.Context, u *unit, err error) error {
-	err = cmp.Or(err, u.err)
-	if in.config.Observer != nil {
-		outcome := dedup.AlreadyCommitted
-		switch {
-		case errors.Is(err, dedup.ErrConflict):
-			outcome = dedup.Conflict
-		case unstarted(err):
-			outcome = dedup.Unavailable
-		case u.key == nil:
-			outcome = dedup.Rejected
-		case err != nil:
-			outcome = dedup.RolledBack
-		case u.fresh:
-			outcome = dedup.Committed
-		}
-		in.config.Observer(ctx, dedup.Event{ID: u.id, Outcome: outcome, Duration: time.Since(u.began), Err: err})
+	if unstarted(err) || err == nil && u.err != nil {
+		return in.layer.Refuse(ctx, u.id, u.began, cmp.Or(err, u.err))
 	}
+	outcome := dedup.AlreadyCommitted
+	if err != nil {
+		outcome = dedup.RolledBack
+	} else if u.fresh {
+		outcome = dedup.Committed
+	}
+	in.layer.Observe(ctx, dedup.Event{ID: u.id, Outcome: outcome, Duration: time.Since(u.began), Err: err})
 	return err
 }

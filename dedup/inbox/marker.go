@@ -10,12 +10,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
-
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // maxMarkRounds bounds how often a marker that expires under us is inserted again.
@@ -28,7 +25,7 @@ type unit struct {
 	sum       record.Sum
 	retention time.Duration
 	began     time.Time
-	message   *message.Message // nil outside the handlers
+	pass      *dedup.Pass // nil outside the handlers
 
 	stamp int64       // the try's own
 	fresh bool        // this try wrote its marker
@@ -36,7 +33,7 @@ type unit struct {
 	err   error       // its own failure, which is no other unit's
 }
 
-// newUnit returns a unit even with an error, but then without its key.
+// newUnit returns a unit even with an error, which serves only to report it.
 func (in *Inbox) newUnit(call dedup.Call) (*unit, error) {
 	u := &unit{
 		id:  dedup.ID{Namespace: in.config.Namespace, Scope: call.Scope, Key: call.Key},
@@ -52,18 +49,10 @@ func (in *Inbox) newUnit(call dedup.Call) (*unit, error) {
 	return u, nil
 }
 
-// Names, Message and Retention implement [stableid.Work].
-func (u *unit) Names() (namespace, scope, key string) { return u.id.Namespace, u.id.Scope, u.id.Key }
-func (u *unit) Message() *message.Message             { return u.message }
-func (u *unit) Retention() time.Duration              { return u.retention }
-
-func (u *unit) context(ctx context.Context) context.Context {
-	return context.WithValue(ctx, stableid.ContextKey{}, u)
-}
-
 // foundDone notes that another's marker stands for u.
 func (u *unit) foundDone(body record.Body) {
-	if u.found = body; u.sum.Differs(body.Sum) {
+	u.found = body
+	if u.sum.Differs(body.Sum) {
 		u.err = dedup.ErrConflict
 	}
 }
@@ -84,7 +73,8 @@ func (in *Inbox) mark(ctx context.Context, tx *sql.Tx, units []*unit, stamp int6
 		if round == maxMarkRounds {
 			return nil, errors.New("a marker keeps vanishing")
 		}
-		if pending, err = in.insert(ctx, tx, pending, stamp); err != nil {
+		pending, err = in.insert(ctx, tx, pending, stamp)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -134,7 +124,8 @@ func (in *Inbox) insert(ctx context.Context, tx *sql.Tx, units []*unit, stamp in
 	err = t.Select("id, stamp, expires_at - "+t.Now+", data", "dedup_inbox", ids.Bytes).Add(t.Latest).Each(ctx, tx, func() {
 		i, _ := slices.BinarySearchFunc(ids.Bytes, []byte(id), bytes.Compare)
 		u := units[i]
-		if u.fresh = writer == stamp; !u.fresh && left <= 0 {
+		u.fresh = writer == stamp
+		if !u.fresh && left <= 0 {
 			expired = append(expired, u.key)
 			return
 		}

@@ -13,8 +13,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
-// undoTimeout bounds a rollback, which must run although its context has ended.
-const undoTimeout = 5 * time.Second
+// briefTimeout bounds a statement that runs without its caller's context.
+const briefTimeout = 5 * time.Second
 
 // work is the user's function, for the units that are fresh.
 type work func(ctx context.Context, tx *sql.Tx, fresh []*unit) error
@@ -62,7 +62,8 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	// A commit that failed may have happened, and on MySQL one that succeeded may
 	// have had nothing left to commit. The marker tells. If it cannot be read,
 	// the next try finds it.
-	if err = tx.Commit(); sqldb.Conflict(err) || err == nil && !in.table.ForgetsRollback {
+	err = tx.Commit()
+	if sqldb.Conflict(err) || err == nil && !in.table.ForgetsRollback {
 		return err
 	}
 	if unsure := in.checker.submit(context.WithoutCancel(ctx), fresh[0]); unsure != nil {
@@ -95,7 +96,11 @@ func (in *Inbox) checkMarkers(ctx context.Context, batch []*entry) {
 func (in *Inbox) within(ctx context.Context, tx *sql.Tx, units []*unit, work work) error {
 	stamp := sqldb.NewStamp()
 	savepoint := "SAVEPOINT dedup_" + strconv.FormatInt(stamp, 36)
-	if _, err := tx.ExecContext(ctx, savepoint); err != nil {
+	_, err := tx.ExecContext(ctx, savepoint)
+	if sqldb.Ended(err) {
+		// This is no outage, and deferring the caller's message would not cure it.
+		return fmt.Errorf("inbox: the transaction has already ended or failed: %w", err)
+	} else if err != nil {
 		return unstartedError{err}
 	}
 	done := false
@@ -103,7 +108,7 @@ func (in *Inbox) within(ctx context.Context, tx *sql.Tx, units []*unit, work wor
 		if done {
 			return
 		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), briefTimeout)
 		defer cancel()
 		if _, err := tx.ExecContext(ctx, "ROLLBACK TO "+savepoint); err != nil {
 			_ = tx.Rollback()

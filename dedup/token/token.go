@@ -89,8 +89,12 @@ func (i *Issuer) Issue(ctx context.Context, caller string) (string, error) {
 	}
 	token := rand.Text()
 	call := dedup.Call{Scope: i.scope, Key: issuedKey(token), Retention: i.config.TTL + afterlife}
-	if _, err := i.guard.Do(ctx, call, func(context.Context) ([]byte, error) { return holder(token, caller), nil }); err != nil {
+	result, err := i.guard.Do(ctx, call, func(context.Context) ([]byte, error) { return holder(token, caller), nil })
+	if err != nil {
 		return "", err
+	}
+	if result.Unrecorded {
+		return "", fmt.Errorf("%w: the token could not be stored", dedup.ErrUnavailable)
 	}
 	i.report(ctx, dedup.TokenIssued, nil)
 	return token, nil

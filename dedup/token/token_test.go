@@ -112,3 +112,25 @@ func TestHandlerThatGivesUpLeavesTheTokenUsable(t *testing.T) {
 	assert.GreaterOrEqual(t, w.Code, http.StatusInternalServerError)
 	require.NoError(t, issuer.Redeem(t.Context(), "ann", issued, succeed))
 }
+
+// forgetful loses every completion.
+type forgetful struct{ dedup.Store }
+
+func (s forgetful) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
+	if ops[0].Verb == dedup.Complete {
+		return nil, errors.ErrUnsupported
+	}
+	return s.Store.Apply(ctx, ops)
+}
+
+func TestTokenThatWasNotStoredIsNotIssued(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		guard := testenv.NewGuard(t, forgetful{memstore.New(memstore.Config{})}, dedup.Config{})
+		issuer, err := token.New(guard.Guard, token.Config{Purpose: "checkout"})
+		require.NoError(t, err)
+		issued, err := issuer.Issue(t.Context(), "ann")
+		require.ErrorIs(t, err, dedup.ErrUnavailable)
+		assert.Empty(t, issued)
+		assert.Zero(t, guard.Events.Count(dedup.TokenIssued))
+	})
+}

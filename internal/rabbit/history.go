@@ -18,6 +18,10 @@ const (
 	headerReturns    = headerPrefix + "returns"
 	headerCrashes    = headerPrefix + "crashes"
 	headerReason     = headerPrefix + "reason"
+	headerPardons    = headerPrefix + "pardons"
+	headerFailedAt   = headerPrefix + "failed-at"
+	headerDue        = headerPrefix + "due"
+	headerLookEvery  = headerPrefix + "look-every"
 	headerParkedAt   = headerPrefix + "parked-at"
 	headerExchange   = headerPrefix + "exchange"
 	headerRoutingKey = headerPrefix + "routing-key"
@@ -60,10 +64,16 @@ func (q Queues) Suspect() string { return q.own() + "suspect" }
 // survive a copy, so it is kept in headers.
 type History struct {
 	Attempts int // runs that failed
-	Returns  int // times that it went back to the broker unacknowledged
+	Returns  int // times that it came back unacknowledged from a queue of ours
 	Crashes  int // of those, the times that it was the only suspect in hand
 	Reason   string
 	ParkedAt time.Time
+
+	// The rest steers a message that is still on its way. A parked one has none of it.
+	Pardons   int           // times that it was let out of the suspects' queue untried
+	FailedAt  time.Time     // when its first failed run began
+	Due       time.Time     // it must not run before
+	LookEvery time.Duration // how often it looks at its key until then; zero for never
 }
 
 // Copy returns d, with its history and its original route, addressed to queue.
@@ -73,15 +83,16 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 	out.note(headerReason, strings.ToValidUTF8(h.Reason[:min(len(h.Reason), maxReason)], "?"))
 	out.note(headerExchange, d.Exchange)
 	out.note(headerRoutingKey, d.RoutingKey)
-	if h.Returns > 0 {
-		out.note(headerReturns, strconv.Itoa(h.Returns))
-	}
-	if h.Crashes > 0 {
-		out.note(headerCrashes, strconv.Itoa(h.Crashes))
-	}
+	out.noteNumber(headerReturns, int64(h.Returns))
+	out.noteNumber(headerCrashes, int64(h.Crashes))
 	if !h.ParkedAt.IsZero() {
 		out.note(headerParkedAt, h.ParkedAt.UTC().Format(time.RFC3339))
+		return out
 	}
+	out.noteNumber(headerPardons, int64(h.Pardons))
+	out.noteNumber(headerFailedAt, h.FailedAt.UnixMilli())
+	out.noteNumber(headerDue, h.Due.Add(time.Millisecond-1).UnixMilli()) // Rounding down would make it early.
+	out.noteNumber(headerLookEvery, h.LookEvery.Milliseconds())
 	return out
 }
 
@@ -92,7 +103,8 @@ func BareCopy(d *amqp.Delivery, queue string) *Outgoing {
 
 // FreshCopy returns a parked message addressed to queue, without its history.
 func FreshCopy(d *amqp.Delivery, queue string) *Outgoing {
-	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt}
+	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt,
+		headerPardons, headerFailedAt, headerDue, headerLookEvery}
 	return copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
 }
 
@@ -125,6 +137,13 @@ func (o *Outgoing) note(header, value string) {
 	}
 }
 
+// noteNumber leaves out a zero, and the zero time.
+func (o *Outgoing) noteNumber(header string, value int64) {
+	if value > 0 {
+		o.Headers[header] = strconv.FormatInt(value, 10)
+	}
+}
+
 // Restore reverses [Copy]: it makes d look as it first came from q, and returns
 // its history.
 func (q Queues) Restore(d *amqp.Delivery) History {
@@ -140,7 +159,18 @@ func (q Queues) Restore(d *amqp.Delivery) History {
 		n, _ := strconv.ParseUint(take(name), 10, 30)
 		return int(n)
 	}
-	h := History{Attempts: count(headerAttempts), Returns: count(headerReturns), Crashes: count(headerCrashes), Reason: take(headerReason)}
+	instant := func(name string) time.Time {
+		millis, err := strconv.ParseInt(take(name), 10, 64)
+		if err != nil {
+			return time.Time{}
+		}
+		return time.UnixMilli(millis)
+	}
+	h := History{
+		Attempts: count(headerAttempts), Returns: count(headerReturns), Crashes: count(headerCrashes), Reason: take(headerReason),
+		Pardons: count(headerPardons), FailedAt: instant(headerFailedAt), Due: instant(headerDue),
+		LookEvery: time.Duration(count(headerLookEvery)) * time.Millisecond,
+	}
 	h.ParkedAt, _ = time.Parse(time.RFC3339, take(headerParkedAt))
 	d.Exchange, d.RoutingKey = take(headerExchange), take(headerRoutingKey)
 	d.Expiration, d.UserId = take(headerExpiration), take(headerUserID)
@@ -167,7 +197,8 @@ func (q Queues) forgetDelays(headers amqp.Table) {
 			death, _ := entry.(amqp.Table)
 			return ours(death["queue"])
 		})
-		if headers[deaths] = entries; len(entries) == 0 {
+		headers[deaths] = entries
+		if len(entries) == 0 {
 			delete(headers, deaths)
 		}
 	}

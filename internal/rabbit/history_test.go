@@ -35,6 +35,21 @@ func TestGoldenCopy(t *testing.T) {
 	assert.Equal(t, original, stored)
 }
 
+func TestGoldenWaitingCopy(t *testing.T) {
+	history := rabbit.History{
+		Attempts: 1, Pardons: 2, FailedAt: time.UnixMilli(1798859045000), Due: time.UnixMilli(1801451045001), LookEvery: 12 * time.Hour,
+	}
+	golden := amqp.Table{
+		"x-dedup-attempts": "1", "x-dedup-pardons": "2", "x-dedup-failed-at": "1798859045000",
+		"x-dedup-due": "1801451045001", "x-dedup-look-every": "43200000",
+	}
+	assert.Equal(t, golden, rabbit.Copy(&amqp.Delivery{}, history, "q.dedup.wait.6h0m0s").Headers)
+	stored := amqp.Delivery{Headers: golden}
+	assert.Empty(t, rabbit.FreshCopy(&stored, "q").Headers)
+	assert.Equal(t, history, rabbit.Queues("q").Restore(&stored))
+	assert.Empty(t, stored.Headers)
+}
+
 func FuzzRestore(f *testing.F) {
 	f.Add("2", "2027-01-02T03:04:05Z", "\xffreason")
 	f.Add("-1", "", "")

@@ -5,23 +5,9 @@ package stableid
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
 )
-
-// ContextKey is the context key under which a [Work] is found.
-type ContextKey struct{}
-
-// Work is a running handler that knows its own identity.
-type Work interface {
-	Names() (namespace, scope, key string)
-	// Message returns the message being handled, or nil for other work.
-	Message() *message.Message
-	// Retention returns how long the work will be remembered.
-	Retention() time.Duration
-}
 
 // Append appends parts to dst, each behind its length, so that different lists
 // never give the same bytes.

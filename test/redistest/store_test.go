@@ -242,8 +242,6 @@ func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func redisAddr() string { return testenv.StartRedis(testenv.Package).Addr }
-
 // A caller who is alone talks to Redis itself, and must still get an answer.
 func TestLoneCallerOutlivesAHang(t *testing.T) {
 	t.Parallel()

@@ -1,0 +1,61 @@
+package dedup
+
+import (
+	"context"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Hook carries what Ack and Nack cannot, between a subscriber and the Guard or
+// inbox that handles one of its messages. It is for subscribers that can have
+// their broker hold a message, as package consumer does. A message with a Hook
+// is never held here for its verdict: the subscriber reads that in Left.
+//
+// If several layers handle one message, only the outermost calls Entered and
+// Left. An outer Retry can make it do so more than once.
+type Hook interface {
+	// Entered is called first, with how long the message's key is remembered
+	// once it is done.
+	Entered(retention time.Duration) Terms
+	// StoreFailed is called after each failed try at the store.
+	StoreFailed(err error)
+	// Overran is called, from another goroutine, if the handler has not returned
+	// soon after Config.MaxRun. Its error is permanent.
+	Overran(err error)
+	// Left is called last, after the key has been completed or released, and also
+	// after a panic. Read err with [VerdictOf]. Skipped means a duplicate.
+	Left(err error, skipped bool)
+}
+
+// Terms is what a subscriber asks for one message.
+type Terms struct {
+	// OwnerWait and StoreWait take the place of Config.Wait: how long the message
+	// may wait here for another owner, and for a store that fails.
+	OwnerWait, StoreWait time.Duration
+	// Stop ends those waits, but not a running handler, when it is closed.
+	Stop <-chan struct{}
+	// Early means that the message is not due. Its handler does not run: the
+	// message succeeds if its key is done, and is nacked otherwise.
+	Early bool
+}
+
+type hookKey struct{}
+
+// hookFor ties a hook to its message, as outputs often inherit that message's context.
+type hookFor struct {
+	msg  *message.Message
+	hook Hook
+}
+
+// SetHook puts hook in the context of msg. It applies to that message alone.
+func SetHook(msg *message.Message, hook Hook) {
+	msg.SetContext(context.WithValue(msg.Context(), hookKey{}, &hookFor{msg, hook}))
+}
+
+func hookOf(msg *message.Message) Hook {
+	if found, ok := msg.Context().Value(hookKey{}).(*hookFor); ok && found.msg == msg {
+		return found.hook
+	}
+	return nil
+}

@@ -1,0 +1,234 @@
+package dedup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
+)
+
+// Layer is what every kind of deduplication does with a message: it names it,
+// bounds its waits, reports refusals, and hands a failure back to the subscriber.
+// The Guard's middleware and the inbox are each a [Gate] on a Layer. Programs
+// need it only to build another.
+type Layer struct {
+	config LayerConfig
+	// troubleSince is when messages began to be refused for want of a store.
+	troubleSince atomic.Pointer[time.Time]
+}
+
+// LayerConfig sets up a [Layer]. Its first fields are those of [Config].
+type LayerConfig struct {
+	Namespace              string
+	Lease, Retention, Wait time.Duration
+	Observer               Observer
+	Logger                 *slog.Logger
+	// Inherit makes a message that has passed another layer keep its scope, key
+	// and payload comparison, and a longer retention, unless they are set here.
+	Inherit bool
+	// Closing ends waits and holds when it is closed.
+	Closing <-chan struct{}
+}
+
+// Gate decides whether a message's handler runs.
+type Gate interface {
+	// Run runs the handler, through [Pass.Invoke], unless the pass's work is done.
+	Run(pass *Pass) ([]*message.Message, error)
+	// Done reports whether the pass's work is known to be done. It changes nothing.
+	Done(pass *Pass) bool
+}
+
+// Pass is one message on its way through a [Layer].
+type Pass struct {
+	Message *message.Message
+	// Call names the message, and has its retention. Its Key is empty for a
+	// keyless message that is allowed.
+	Call Call
+	// Skipped is set by the Gate if the message was a duplicate.
+	Skipped bool
+
+	layer *Layer
+	outer *Pass // the same message in a layer further out, if there is one
+	wait  waiter
+}
+
+type passKey struct{}
+
+// NewLayer returns a Layer.
+func NewLayer(config LayerConfig) *Layer {
+	config.Lease = cmp.Or(config.Lease, defaultLease)
+	config.Logger = usercode.Logger(config.Logger)
+	return &Layer{config: config}
+}
+
+// Handle takes msg through gate. Only the outermost layer hands a failure back,
+// so that no key is still claimed while its message is held or nacked.
+func (l *Layer) Handle(msg *message.Message, rules MiddlewareConfig, gate Gate) (outputs []*message.Message, err error) {
+	p := l.newPass(msg, rules)
+	if p.Nacked() {
+		return nil, ErrNacked // An outer Retry has handed it in again; its redelivery will run it.
+	}
+	unnamed := p.name(rules)
+	if p.outer != nil {
+		outputs, err = p.through(gate, unnamed)
+		p.outer.Skipped = p.Skipped
+		return outputs, err
+	}
+	if p.wait.hook != nil {
+		outputs, err = p.throughWithHook(gate, unnamed)
+	} else {
+		outputs, err = p.through(gate, unnamed)
+		p.hold(err)
+	}
+	if VerdictOf(err).Kind == VerdictDefer {
+		msg.Nack() // Otherwise an outer PoisonQueue would turn the error into an ack.
+	}
+	return outputs, err
+}
+
+func (l *Layer) newPass(msg *message.Message, rules MiddlewareConfig) *Pass {
+	ctx, limit := msg.Context(), cmp.Or(rules.Wait, l.config.Wait)
+	p := &Pass{Message: msg, layer: l, wait: waiter{
+		ctx: ctx, closing: l.config.Closing, began: time.Now(), forOwner: limit, forStore: limit,
+		forMessage: true, hook: hookOf(msg),
+	}}
+	if outer, ok := ctx.Value(passKey{}).(*Pass); ok && outer.Message == msg {
+		p.outer = outer
+	}
+	if p.outer != nil && p.wait.hook != nil {
+		p.adopt(Terms{OwnerWait: p.outer.wait.forOwner, StoreWait: p.outer.wait.forStore, Stop: p.outer.wait.stop})
+	}
+	return p
+}
+
+func (p *Pass) adopt(terms Terms) {
+	p.wait.forOwner = terms.OwnerWait
+	p.wait.forStore = terms.StoreWait
+	p.wait.stop = terms.Stop
+}
+
+// name sets p.Call, and returns why the message has no usable name if it has none.
+func (p *Pass) name(rules MiddlewareConfig) (err error) {
+	config := &p.layer.config
+	var inherited Call
+	if config.Inherit && p.outer != nil && p.outer.Call.Key != "" {
+		inherited = p.outer.Call
+	}
+	rules.Scope = cmp.Or(rules.Scope, inherited.Scope)
+	rules.Retention = cmp.Or(rules.Retention, config.Retention, max(defaultRetention, inherited.Retention))
+	// Under a key of its own, the same key may well come with another payload.
+	sameKey := rules.Key == nil && inherited.Key != ""
+	if sameKey {
+		key := inherited.Key
+		rules.Key = func(*message.Message) (string, error) { return key, nil }
+	}
+
+	p.Call, err = rules.Call(p.Message)
+	if sameKey && p.Call.Fingerprint == nil {
+		p.Call.Fingerprint = inherited.Fingerprint
+	}
+	if rules.AllowKeyless && errors.Is(err, ErrNoKey) {
+		return nil
+	}
+	return cmp.Or(err, p.ID().Validate())
+}
+
+func (p *Pass) through(gate Gate, unnamed error) ([]*message.Message, error) {
+	if unnamed != nil {
+		return nil, p.layer.Refuse(p.wait.ctx, ID{Scope: p.Call.Scope}, p.wait.began, unnamed)
+	}
+	if p.Call.Key == "" {
+		p.report(Unguarded)
+	}
+	return gate.Run(p)
+}
+
+func (p *Pass) throughWithHook(gate Gate, unnamed error) (outputs []*message.Message, err error) {
+	terms := p.wait.hook.Entered(p.Call.Retention)
+	p.adopt(terms)
+	err = errUnfinished
+	defer func() { p.wait.hook.Left(err, p.Skipped) }()
+	if !terms.Early {
+		return p.through(gate, unnamed)
+	}
+	// A message that goes on waiting has no error, which outer middleware would
+	// log, retry or poison.
+	p.Skipped = unnamed == nil && p.Call.Key != "" && gate.Done(p)
+	if p.Skipped {
+		p.report(Duplicate)
+	} else {
+		p.Message.Nack()
+	}
+	return nil, nil
+}
+
+// ID returns the ID of the message's record.
+func (p *Pass) ID() ID {
+	return ID{Namespace: p.layer.config.Namespace, Scope: p.Call.Scope, Key: p.Call.Key}
+}
+
+// Wait pauses before another try at a key that is busy or a store that fails.
+// It returns an error that wraps obstacle once the message should wait no more.
+func (p *Pass) Wait(obstacle error) error { return p.wait.pause(obstacle) }
+
+// Invoke calls handler with ctx as the message's context. A nack with no error
+// gives [ErrNacked].
+func (p *Pass) Invoke(ctx context.Context, handler message.HandlerFunc) ([]*message.Message, error) {
+	msg := p.Message
+	defer msg.SetContext(msg.Context())
+	msg.SetContext(context.WithValue(ctx, passKey{}, p))
+	outputs, err := handler(msg)
+	switch {
+	case err != nil:
+		return nil, usercode.Error(err)
+	case p.Nacked():
+		return nil, ErrNacked
+	}
+	return outputs, nil
+}
+
+// Nacked reports whether the message has been nacked.
+func (p *Pass) Nacked() bool {
+	select {
+	case <-p.Message.Nacked():
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *Pass) report(outcome Outcome) {
+	p.layer.Observe(p.wait.ctx, Event{ID: p.ID(), Outcome: outcome, Duration: time.Since(p.wait.began)})
+}
+
+// Observe passes event, under the Layer's namespace, to its [Observer].
+func (l *Layer) Observe(ctx context.Context, event Event) {
+	if l.config.Observer != nil {
+		event.Namespace = l.config.Namespace
+		usercode.Notify(l.config.Logger, "the observer", func() { l.config.Observer(ctx, event) })
+	}
+}
+
+// Refuse reports why the work that began then will not run, and returns err.
+// It does nothing for nil.
+func (l *Layer) Refuse(ctx context.Context, id ID, began time.Time, err error) error {
+	outcome := Unavailable
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, ErrBusy):
+		outcome = Busy
+	case errors.Is(err, ErrConflict):
+		outcome = Conflict
+	case IsPermanent(err):
+		outcome = Rejected
+	}
+	l.Observe(ctx, Event{ID: id, Outcome: outcome, Duration: time.Since(began), Err: err})
+	return err
+}

@@ -1,0 +1,60 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
+)
+
+// monitor calls the store, and reports on how it is doing.
+type monitor struct {
+	store     Store
+	layer     *Layer
+	downSince atomic.Pointer[time.Time] // nil while the store answers
+}
+
+func (m *monitor) apply(ctx context.Context, ops []Op) ([]Reply, error) {
+	start := time.Now()
+	var replies []Reply
+	err := usercode.Call(func() (err error) {
+		replies, err = m.store.Apply(ctx, ops)
+		for i := range replies {
+			replies[i].Err = usercode.Error(replies[i].Err)
+		}
+		return err
+	})
+	if err == nil && len(replies) != len(ops) {
+		err = fmt.Errorf("it gave %d replies to %d operations", len(replies), len(ops))
+	}
+	m.layer.Observe(ctx, Event{Outcome: StoreCall, Duration: time.Since(start), Count: len(ops), Err: firstFailure(replies, err)})
+	return replies, err
+}
+
+// logOutage logs the start and the end of an outage, not each failure in it.
+func (m *monitor) logOutage(replies []Reply, err error) {
+	since, config := m.downSince.Load(), &m.layer.config
+	err = firstFailure(replies, err)
+	switch {
+	case err != nil && since == nil:
+		if m.downSince.CompareAndSwap(nil, new(time.Now())) {
+			config.Logger.Warn("dedup: the store is failing; work is held", "namespace", config.Namespace, "error", err)
+		}
+	case err == nil && since != nil && time.Since(*since) > time.Second:
+		if m.downSince.CompareAndSwap(since, nil) {
+			config.Logger.Info("dedup: the store works again", "namespace", config.Namespace)
+		}
+	}
+}
+
+func firstFailure(replies []Reply, err error) error {
+	for i := 0; err == nil && i < len(replies); i++ {
+		if replies[i].Err != nil && !errors.Is(replies[i].Err, ErrCorrupt) {
+			err = replies[i].Err
+		}
+	}
+	return err
+}
