@@ -24,6 +24,8 @@ linters:
             - github.com/klauspost/compress/s2
             - github.com/redis/go-redis/v9$
             - github.com/tidwall/gjson
+            - golang.org/x/text/encoding/unicode
+            - golang.org/x/text/transform
             - golang.org/x/sync
             - github.com/watermilldedup/watermill-dedup/dedup$
             - github.com/watermilldedup/watermill-dedup/internal/record
