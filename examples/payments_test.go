@@ -119,7 +119,8 @@ func TestPayments(t *testing.T) {
 				c := as(t, fmt.Sprint("client", n), i)
 				c.hangsUp = i == n%5
 				for range 100 {
-					if got = c.order("key", "A1", "book"); got.status != http.StatusConflict && !c.hangsUp {
+					got = c.order("key", "A1", "book")
+					if got.status != http.StatusConflict && !c.hangsUp {
 						break
 					}
 					c.hangsUp = false

@@ -58,7 +58,8 @@ type deadList struct {
 func (c *deadList) Run(a *app) error {
 	letters, total := []letter{}, 0
 	if err := a.walk(c.Queue, false, func(d *amqp.Delivery) bool {
-		if total++; len(letters) < c.Limit {
+		total++
+		if len(letters) < c.Limit {
 			l, _ := c.read(*d)
 			letters = append(letters, l)
 		}
@@ -87,7 +88,8 @@ func (c *deadShow) Run(a *app) error {
 	if err := a.walk(c.Queue, false, func(d *amqp.Delivery) bool {
 		if rabbit.IDOf(d) == c.ID && len(letters) < maxShown {
 			l := c.readFully(*d)
-			if letters = append(letters, l); len(rows) > 0 {
+			letters = append(letters, l)
+			if len(rows) > 0 {
 				rows = append(rows, nil)
 			}
 			rows = append(rows, l.rows()...)

@@ -78,7 +78,10 @@ func (a *app) run(args []string) int {
 	command, err := kong.Must(a.cli, kong.Name("dedupctl"), kong.Description(description), kong.Writers(a.out, a.log)).Parse(args)
 	if err != nil {
 		err = exit(exitUsage, "%v; see dedupctl --help", err)
-	} else if err = command.Run(a); err == nil {
+	} else {
+		err = command.Run(a)
+	}
+	if err == nil {
 		return 0
 	}
 	failure := exitError{exitFailed, err.Error()}

@@ -70,7 +70,8 @@ func (b *redisBackend) scan(ctx context.Context, visit func(string, dedup.ID, in
 					visit("redis", id, size.Val())
 				}
 			}
-			if cursor = next; cursor == 0 {
+			cursor = next
+			if cursor == 0 {
 				return nil
 			}
 		}

@@ -101,7 +101,8 @@ func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int6
 			err = sqldb.Retry(ctx, func() error {
 				return t.Query("SELECT id, length(id) + length(data), expires_at - ", t.Now, " FROM ", table.Name, " WHERE id > ").Bytes(key).
 					Add(fmt.Sprint(" ORDER BY id LIMIT ", sqlPage)).Each(ctx, b.DB, func() {
-					if rows++; left > 0 {
+					rows++
+					if left > 0 {
 						id, _ := sqldb.DecodeID(key)
 						visit(table.Name, id, size)
 					}

@@ -111,7 +111,8 @@ func (w *walker) step(ch *amqp.Channel, most int) (int, error) {
 	}
 	copies := make([]*rabbit.Outgoing, len(taken))
 	for i, d := range taken {
-		if copies[i] = rabbit.BareCopy(d, w.Dead()); w.visit(d) {
+		copies[i] = rabbit.BareCopy(d, w.Dead())
+		if w.visit(d) {
 			copies[i] = rabbit.FreshCopy(d, string(w.Queues))
 		}
 		w.largest = max(w.largest, len(d.Body))
@@ -149,7 +150,8 @@ func (w *walker) take(ch *amqp.Channel, most int) (taken []*amqp.Delivery, err e
 	defer idle.Stop()
 	for d := range deliveries {
 		idle.Reset(walkIdle)
-		if taken = append(taken, &d); len(taken) == most {
+		taken = append(taken, &d)
+		if len(taken) == most {
 			_ = cancel()
 		}
 	}

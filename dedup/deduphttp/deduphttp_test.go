@@ -83,7 +83,8 @@ func (s *site) start(ctx context.Context, target, body string, headers ...string
 	r, _ := http.NewRequestWithContext(ctx, method, s.url+path, io.MultiReader(strings.NewReader(body)))
 	r.Header = http.Header{"User": {"ann"}, "Idempotency-Key": {"k"}}
 	for i := 0; i < len(headers); i += 2 {
-		if r.Header.Set(headers[i], headers[i+1]); headers[i+1] == "" {
+		r.Header.Set(headers[i], headers[i+1])
+		if headers[i+1] == "" {
 			r.Header.Del(headers[i])
 		}
 	}
@@ -272,7 +273,8 @@ func TestWholeAnswerMeansReplay(t *testing.T) {
 			})
 			assert.Equal(t, strings.Repeat("x", size), s.post().body)
 			again := s.post()
-			if assert.Equal(t, "/orders/1", again.header.Get("Location")); size > 1000 {
+			assert.Equal(t, "/orders/1", again.header.Get("Location"))
+			if size > 1000 {
 				assertProblem(t, again, 410, "response_not_stored")
 			} else {
 				assert.True(t, again.replayed())

@@ -83,8 +83,10 @@ func (r *recorder) Write(p []byte) (int, error) {
 		return 0, http.ErrBodyNotAllowed
 	}
 	r.body = append(r.body, p...)
-	if r.length += int64(len(p)); r.length > int64(r.limit) {
-		if r.dropped = true; r.live {
+	r.length += int64(len(p))
+	if r.length > int64(r.limit) {
+		r.dropped = true
+		if r.live {
 			r.sendEarly()
 		}
 	}
@@ -140,7 +142,8 @@ func (r *recorder) fixContentType() {
 	if _, outer := r.w.Header()["Content-Type"]; own || outer {
 		return
 	}
-	if r.own["Content-Type"] = nil; len(r.body) > 0 && r.own.Get("Content-Encoding") == "" {
+	r.own["Content-Type"] = nil
+	if len(r.body) > 0 && r.own.Get("Content-Encoding") == "" {
 		r.own.Set("Content-Type", http.DetectContentType(r.body))
 	}
 }

@@ -137,7 +137,8 @@ func unquote(value string) (string, bool) {
 		case '"':
 			return string(text), i+1 == len(value) || value[i+1] == ';'
 		case '\\':
-			if i++; i == len(value) || value[i] != '"' && value[i] != '\\' {
+			i++
+			if i == len(value) || value[i] != '"' && value[i] != '\\' {
 				return "", false
 			}
 		}

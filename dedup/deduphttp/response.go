@@ -68,7 +68,8 @@ func decodeResponse(data []byte) (response, error) {
 		}
 		r.header[name] = values
 	}
-	if r.body = in.Rest; in.Err != nil || version != responseVersion || r.status < 100 {
+	r.body = in.Rest
+	if in.Err != nil || version != responseVersion || r.status < 100 {
 		return response{}, errUnreadable
 	}
 	return r, nil
@@ -82,7 +83,8 @@ func replay(w http.ResponseWriter, request *http.Request, data []byte) error {
 	}
 	var unzipped io.Reader
 	if strings.EqualFold(r.header.Get("Content-Encoding"), "gzip") && len(r.body) > 0 && !acceptsGzip(request) {
-		if unzipped, err = gzip.NewReader(bytes.NewReader(r.body)); err != nil {
+		unzipped, err = gzip.NewReader(bytes.NewReader(r.body))
+		if err != nil {
 			return errUnreadable
 		}
 		for _, name := range [...]string{"Content-Encoding", "Content-Length", "Etag"} {

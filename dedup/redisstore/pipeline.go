@@ -196,7 +196,10 @@ func (r *round) readScript(cmd *redis.SliceCmd, steps []step) {
 	for i, s := range steps {
 		if err != nil {
 			*s.reply = dedup.Reply{Err: describe(err)}
-		} else if *s.reply = replyOf(results[i]); !s.reply.Applied && s.reply.Err == nil && s.reply.Record.State == dedup.Absent && len(steps) > 1 {
+			continue
+		}
+		*s.reply = replyOf(results[i])
+		if !s.reply.Applied && s.reply.Err == nil && s.reply.Record.State == dedup.Absent && len(steps) > 1 {
 			r.repeatAlone(s)
 		}
 	}

@@ -116,7 +116,8 @@ func (s *Store) applyByServer(ctx context.Context, steps []step) {
 		case *redis.Ring:
 			server, err = client.GetShardClientForKey(step.key)
 		}
-		if step.reply.Err = err; err == nil {
+		step.reply.Err = err
+		if err == nil {
 			groups[server] = append(groups[server], step)
 		}
 	}

@@ -57,7 +57,8 @@ func (g *guesser) learn(ops []dedup.Op, replies []dedup.Reply) {
 	claims, lost := 0, 0
 	for i := range ops {
 		if ops[i].Verb == dedup.Claim {
-			if claims++; !replies[i].Applied {
+			claims++
+			if !replies[i].Applied {
 				lost++
 			}
 		}

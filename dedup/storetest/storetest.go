@@ -129,7 +129,8 @@ func transitions(s *suite) {
 					seed.Verb = dedup.Claim
 					s.mustApply(seed)
 				case start.record.State == dedup.Done:
-					if seed.Verb = dedup.Complete; seed.Data == nil {
+					seed.Verb = dedup.Complete
+					if seed.Data == nil {
 						seed.Owner = theirs
 					}
 					s.mustApply(seed)

@@ -49,7 +49,8 @@ func run(ctx context.Context, orders int, name string, to message.Publisher, led
 		select {
 		case l := <-ledger:
 			t := tallies[l.Queue]
-			switch t.lines[l.What]++; l.What {
+			t.lines[l.What]++
+			switch l.What {
 			case charged:
 				t.charges[l.Order]++
 			case acked:

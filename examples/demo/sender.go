@@ -21,7 +21,8 @@ func runSender(ctx context.Context, amqpURL string, orders, rounds int, pause ti
 		if err := sendRound(ctx, amqpURL, orders, to); err != nil {
 			return err
 		}
-		if rounds--; rounds <= 0 {
+		rounds--
+		if rounds <= 0 {
 			return nil
 		}
 		select {

@@ -45,7 +45,8 @@ func New(db *sql.DB, dialect sqlstore.Dialect) (*Outbox, error) {
 	}
 	o := &Outbox{schema: config.SchemaAdapter, log: watermill.NewSlogLoggerWithLevelMapping(nil, map[slog.Level]slog.Level{slog.LevelInfo: slog.LevelDebug})}
 	var err error
-	if o.subscriber, err = wsql.NewSubscriber(wsql.BeginnerFromStdSQL(db), config, o.log); err != nil {
+	o.subscriber, err = wsql.NewSubscriber(wsql.BeginnerFromStdSQL(db), config, o.log)
+	if err != nil {
 		return nil, err
 	}
 	return o, o.subscriber.SubscribeInitialize(topic)

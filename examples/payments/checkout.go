@@ -56,7 +56,8 @@ func (s *shop) placeCheckout(msg *message.Message, tx *sql.Tx) error {
 	if err != nil {
 		return err
 	}
-	if o.ID, err = strconv.ParseInt(msg.UUID, 10, 64); err != nil {
+	o.ID, err = strconv.ParseInt(msg.UUID, 10, 64)
+	if err != nil {
 		return dedup.Permanent(err)
 	}
 	return s.place(msg.Context(), tx, &o)

@@ -37,7 +37,8 @@ func main() {
 	flag.Int64Var(&c.node, "node", 0, "this instance's Snowflake node, 0 to 1023; each needs its own")
 	flag.DurationVar(&c.lockWait, "lock-wait", 2*time.Second, "how long a request waits for its user's lock")
 	flag.Parse()
-	if c.secret = os.Getenv("PROVIDER_SECRET"); c.secret == "" {
+	c.secret = os.Getenv("PROVIDER_SECRET")
+	if c.secret == "" {
 		log.Fatal("set PROVIDER_SECRET, to the same value for the shop and the provider")
 	}
 

@@ -64,7 +64,8 @@ func newProvider(c config) *http.ServeMux {
 			}
 
 			mu.Lock()
-			if books["calls"]++; len(keys) >= maxProviderKeys {
+			books["calls"]++
+			if len(keys) >= maxProviderKeys {
 				err = refusal{http.StatusInsufficientStorage, "the stand-in is full"}
 			} else if !keys[key] {
 				keys[key] = true

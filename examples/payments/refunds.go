@@ -35,7 +35,8 @@ func (s *shop) createRefund(w http.ResponseWriter, r *http.Request, customer str
 		if err != nil {
 			return err
 		}
-		if f.OrderID = o.ID; !created {
+		f.OrderID = o.ID
+		if !created {
 			return tx.QueryRowContext(ctx, `SELECT order_id FROM refunds WHERE customer = $1 AND number = $2`, customer, f.Number).Scan(&f.OrderID)
 		}
 		if refunded, err := advance(ctx, tx, o.ID, "paid", "refunded"); err != nil {

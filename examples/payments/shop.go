@@ -54,33 +54,40 @@ func runShop(ctx context.Context, c config, listen string) (err error) {
 	}
 	s.newID = func() string { return node.Generate().String() }
 
-	if s.db, err = sql.Open("pgx", c.postgres); err != nil {
+	s.db, err = sql.Open("pgx", c.postgres)
+	if err != nil {
 		return err
 	}
 	defer s.db.Close()
 	s.db.SetMaxOpenConns(16)
 	s.db.SetMaxIdleConns(16)
-	if _, err = s.db.ExecContext(ctx, schema); err != nil {
+	_, err = s.db.ExecContext(ctx, schema)
+	if err != nil {
 		return err
 	}
-	if s.inbox, err = inbox.New(ctx, s.db, inbox.Config{Namespace: "payments", Dialect: sqlstore.Postgres}); err != nil {
+	s.inbox, err = inbox.New(ctx, s.db, inbox.Config{Namespace: "payments", Dialect: sqlstore.Postgres})
+	if err != nil {
 		return err
 	}
 	defer s.inbox.Close()
-	if s.outbox, err = outbox.New(s.db, sqlstore.Postgres); err != nil {
+	s.outbox, err = outbox.New(s.db, sqlstore.Postgres)
+	if err != nil {
 		return err
 	}
 
 	client := redis.NewClient(&redis.Options{Addr: c.redis})
 	defer client.Close()
-	if s.guard, err = dedup.New(redisstore.New(client, redisstore.Config{}), dedup.Config{Namespace: "payments"}); err != nil {
+	s.guard, err = dedup.New(redisstore.New(client, redisstore.Config{}), dedup.Config{Namespace: "payments"})
+	if err != nil {
 		return err
 	}
 	defer s.guard.Close()
-	if s.tokens, err = token.New(s.guard, token.Config{Purpose: "checkout", Caller: customerOf}); err != nil {
+	s.tokens, err = token.New(s.guard, token.Config{Purpose: "checkout", Caller: customerOf})
+	if err != nil {
 		return err
 	}
-	if s.publisher, err = publisher.New(publisher.Config{URL: c.amqp, NewID: s.newID}); err != nil {
+	s.publisher, err = publisher.New(publisher.Config{URL: c.amqp, NewID: s.newID})
+	if err != nil {
 		return err
 	}
 	defer s.publisher.Close()

@@ -60,7 +60,8 @@ func Decode(prefix, key string) (dedup.ID, bool) {
 	}
 	for i, part := range parts {
 		var err error
-		if parts[i], err = url.PathUnescape(part); err != nil {
+		parts[i], err = url.PathUnescape(part)
+		if err != nil {
 			return dedup.ID{}, false
 		}
 	}

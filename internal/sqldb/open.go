@@ -75,7 +75,8 @@ func (h *Handle) purge(ctx context.Context, interval time.Duration, log *slog.Lo
 		if err != nil && ctx.Err() == nil {
 			log.Warn("dedup: cannot purge expired rows", "table", h.table.Name, "error", err)
 		}
-		if pause = interval/2 + rand.N(interval); deleted > 0 {
+		pause = interval/2 + rand.N(interval)
+		if deleted > 0 {
 			pause = time.Since(start)
 		}
 	}

@@ -34,7 +34,8 @@ func (q *Query) Add(text ...string) *Query {
 }
 
 func (q *Query) param(value any) *Query {
-	if q.args = append(q.args, value); q.dialect.arrays {
+	q.args = append(q.args, value)
+	if q.dialect.arrays {
 		return q.Add("$", strconv.Itoa(len(q.args)))
 	}
 	return q.Add("?")
@@ -104,7 +105,8 @@ func (q *Query) Rows(columns ...Column) *Query {
 	for row := range columns[0].Bytes {
 		q.comma(row).Add("(")
 		for i, c := range columns {
-			if q.comma(i).offset(c); c.Bytes != nil {
+			q.comma(i).offset(c)
+			if c.Bytes != nil {
 				q.Bytes(c.Bytes[row])
 			} else {
 				q.integer(c.Ints[row])

@@ -48,7 +48,8 @@ func RetryIf(ctx context.Context, limit time.Duration, transient func(error) boo
 	}
 	pauses := &backoff.ExponentialBackOff{InitialInterval: time.Millisecond, RandomizationFactor: 0.9, Multiplier: 1.6, MaxInterval: 250 * time.Millisecond}
 	_, _ = backoff.Retry(ctx, func() (struct{}, error) {
-		if err = try(); err != nil && transient(err) {
+		err = try()
+		if err != nil && transient(err) {
 			return struct{}{}, errAgain
 		}
 		return struct{}{}, nil

@@ -154,7 +154,8 @@ func (s bareSubscriber) Subscribe(ctx context.Context, queue string) (<-chan *me
 		tag := uint64(0)
 		for msg := range pending {
 			<-msg.Acked()
-			if tag++; tag%uint64(s.prefetch/8) == 0 {
+			tag++
+			if tag%uint64(s.prefetch/8) == 0 {
 				_ = s.ch.Ack(tag, true)
 			}
 		}

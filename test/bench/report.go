@@ -29,7 +29,8 @@ func (r row) String() string {
 	}
 	floor, latency := "", ""
 	if r.floor > 0 {
-		if floor = fmt.Sprintf("%g×", r.floor); r.ratio() < r.floor {
+		floor = fmt.Sprintf("%g×", r.floor)
+		if r.ratio() < r.floor {
 			floor += " **missed**"
 		}
 	}

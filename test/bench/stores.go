@@ -61,7 +61,8 @@ func openClients(scope *testenv.Scope, connect func(pool int) redis.UniversalCli
 	for _, pool := range []int{0, 64, 256} {
 		client := connect(pool)
 		scope.Cleanup(func() { _ = client.Close() })
-		if b.recipes = append(b.recipes, redisRecipe{client}); pool == 0 {
+		b.recipes = append(b.recipes, redisRecipe{client})
+		if pool == 0 {
 			b.store = redisstore.New(client, redisstore.Config{})
 		}
 	}
