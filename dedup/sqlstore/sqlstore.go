@@ -9,10 +9,12 @@ import (
 	"bytes"
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
@@ -33,6 +35,10 @@ const (
 // maxRounds bounds how often a row is read again after another writer won it.
 const maxRounds = 50
 
+// maxBadConns bounds how many connections a batch tries when the driver says that
+// it sent nothing. A *sql.DB does this by itself, but a *sql.Conn does not.
+const maxBadConns = 3
+
 // Config sets up a [Store]. Only Dialect is required.
 type Config struct {
 	// Dialect is the kind of database.
@@ -48,9 +54,18 @@ type Config struct {
 }
 
 // Store is a [dedup.Store] in an SQL table, timed by the database's clock.
+//
+// It may share its *sql.DB with the handlers. While it holds as many claims as
+// SetMaxOpenConns allows connections, it keeps one connection for itself, so that
+// renewals and completions do not wait behind them. Stores on one *sql.DB share
+// that connection. A pool of one has none to spare, and neither has a pool of two
+// once it has been full for five seconds in which no claim ended. There the Store
+// waits for a handler to let go, ahead of the other handlers.
 type Store struct {
 	table   *sqldb.Handle
+	pool    *pool
 	guesser *guesser
+	closing sync.Once
 }
 
 // New checks the schema, creating it if need be, and starts the purge. Any
@@ -62,15 +77,17 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("sqlstore: %w", err)
 	}
-	return &Store{table, newGuesser()}, nil
+	return &Store{table: table, pool: joinPool(db), guesser: newGuesser()}, nil
 }
 
 // Schema returns the SQL that creates the Store's tables.
 func Schema(dialect Dialect) (string, error) { return sqldb.Records.Schema(string(dialect)) }
 
-// Close stops the purge. It leaves the database open.
+// Close stops the purge and gives back the connection that the Store may be
+// keeping. It leaves the database open.
 func (s *Store) Close() error {
 	s.table.Close()
+	s.closing.Do(s.pool.leave)
 	return nil
 }
 
@@ -87,21 +104,40 @@ type row struct {
 // it since. Rows that lose that race go round again.
 func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
 	replies, rows := make([]dedup.Reply, len(ops)), rowsOf(ops)
-	unread := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return s.guesser.guess(r, ops) })
-	var err error
-	for round := 0; len(rows) > 0 && err == nil; round++ {
-		if round == maxRounds {
-			err = errors.New("other writers keep changing the row")
+	for try := 1; len(rows) > 0; try++ {
+		conn, err := s.pool.borrow(ctx)
+		if err != nil {
+			fail(rows, replies, err)
 			break
 		}
-		err = sqldb.Retry(ctx, func() error {
+		rows, err = s.applyOn(ctx, conn, rows, ops, replies)
+		fail(rows, replies, err)
+		s.pool.noteClaims(ops, replies)
+		s.pool.giveBack(conn, err)
+		if !errors.Is(err, driver.ErrBadConn) || try == maxBadConns {
+			break
+		}
+	}
+	s.guesser.learn(ops, replies)
+	return replies, nil
+}
+
+// applyOn does Apply's work on one connection. After an error it returns the
+// rows that it has not finished.
+func (s *Store) applyOn(ctx context.Context, conn *sql.Conn, rows []*row, ops []dedup.Op, replies []dedup.Reply) ([]*row, error) {
+	unread := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return s.guesser.guess(r, ops) })
+	for round := 0; len(rows) > 0; round++ {
+		if round == maxRounds {
+			return rows, errors.New("other writers keep changing the row")
+		}
+		err := sqldb.Retry(ctx, func() error {
 			defer func() { unread = rows }()
-			if err := s.read(ctx, unread); err != nil {
+			if err := s.read(ctx, conn, unread); err != nil {
 				return err
 			}
 			rows = slices.DeleteFunc(rows, func(r *row) bool { return !r.decide(ops, replies) })
 			stamp := sqldb.NewStamp()
-			written, err := s.write(ctx, rows, stamp)
+			written, err := s.write(ctx, conn, rows, stamp)
 			rows = slices.DeleteFunc(rows, func(r *row) bool {
 				if written[string(r.id)] {
 					s.guesser.wrote(r, ops, stamp)
@@ -110,14 +146,20 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 			})
 			return err
 		})
+		if err != nil {
+			return rows, err
+		}
 	}
-	s.guesser.learn(ops, replies)
+	return nil, nil
+}
+
+// fail answers every operation on rows with err.
+func fail(rows []*row, replies []dedup.Reply, err error) {
 	for _, r := range rows {
 		for _, i := range r.ops {
 			replies[i] = dedup.Reply{Err: fmt.Errorf("sqlstore: %w", err)}
 		}
 	}
-	return replies, nil
 }
 
 // rowsOf groups ops by row, in key order so that concurrent batches cannot deadlock.
@@ -139,9 +181,11 @@ func rowsOf(ops []dedup.Op) []*row {
 // deleted record stays as an expired row, so that its stamp still guards it.
 func (r *row) decide(ops []dedup.Op, replies []dedup.Reply) (changed bool) {
 	for _, i := range r.ops {
-		var next dedup.Record
-		if replies[i], next = transition.Apply(r.record, ops[i]); replies[i].Applied {
-			r.record, changed = next, true
+		reply, next := transition.Apply(r.record, ops[i])
+		replies[i] = reply
+		if reply.Applied {
+			r.record = next
+			changed = true
 		}
 	}
 	return changed

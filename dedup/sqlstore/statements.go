@@ -38,7 +38,7 @@ func idsOf(rows []*row) [][]byte {
 }
 
 // read fills rows, which are sorted. An expired row keeps only its stamp.
-func (s *Store) read(ctx context.Context, rows []*row) error {
+func (s *Store) read(ctx context.Context, conn *sql.Conn, rows []*row) error {
 	if len(rows) == 0 {
 		return nil
 	}
@@ -48,10 +48,11 @@ func (s *Store) read(ctx context.Context, rows []*row) error {
 	var id, owner sql.RawBytes
 	var data []byte
 	var stamp, state, left int64
-	return s.table.Select("id, stamp, state, owner, expires_at - "+s.table.Now+", data", "dedup_records", idsOf(rows)).Each(ctx, s.table.DB, func() {
+	return s.table.Select("id, stamp, state, owner, expires_at - "+s.table.Now+", data", "dedup_records", idsOf(rows)).Each(ctx, conn, func() {
 		i, _ := slices.BinarySearchFunc(rows, []byte(id), func(r *row, id []byte) int { return bytes.Compare(r.id, id) })
 		r := rows[i]
-		if r.stamp = stamp; left > 0 && dedup.State(state) != dedup.Absent {
+		r.stamp = stamp
+		if left > 0 && dedup.State(state) != dedup.Absent {
 			r.record = dedup.Record{State: dedup.State(state), Data: data, TTL: time.Duration(left) * time.Millisecond}
 			copy(r.record.Owner[:], owner)
 		}
@@ -59,17 +60,17 @@ func (s *Store) read(ctx context.Context, rows []*row) error {
 }
 
 // write writes rows, and returns the IDs of those that nobody else had written first.
-func (s *Store) write(ctx context.Context, rows []*row, stamp int64) (map[string]bool, error) {
+func (s *Store) write(ctx context.Context, conn *sql.Conn, rows []*row, stamp int64) (map[string]bool, error) {
 	var won [][]byte
 	var err error
 	switch {
 	case len(rows) == 0:
 	case s.table.Upserts:
-		won, err = s.insert("INSERT", rows, stamp).Add(replaceReturning).IDs(ctx, s.table.DB)
+		won, err = s.insert("INSERT", rows, stamp).Add(replaceReturning).IDs(ctx, conn)
 	case len(rows) == 1:
-		won, err = s.writeAllMySQL(ctx, s.table.DB, rows, stamp)
+		won, err = s.writeAllMySQL(ctx, conn, rows, stamp)
 	default:
-		won, err = s.writeAndReadBack(ctx, rows, stamp)
+		won, err = s.writeAndReadBack(ctx, conn, rows, stamp)
 	}
 	if err != nil {
 		return nil, err
@@ -120,8 +121,8 @@ func (s *Store) writeAllMySQL(ctx context.Context, conn sqldb.Conn, rows []*row,
 
 // writeAndReadBack writes in a transaction, whose locks keep the rows as they
 // are in case it must read which of them are its own.
-func (s *Store) writeAndReadBack(ctx context.Context, rows []*row, stamp int64) ([][]byte, error) {
-	tx, err := s.table.DB.BeginTx(ctx, nil)
+func (s *Store) writeAndReadBack(ctx context.Context, conn *sql.Conn, rows []*row, stamp int64) ([][]byte, error) {
+	tx, err := conn.BeginTx(ctx, nil)
 	if err != nil {
 		return nil, err
 	}

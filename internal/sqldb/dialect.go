@@ -57,7 +57,7 @@ func DialectOf(name string) (*Dialect, error) {
 	return nil, fmt.Errorf("the dialect is %q; it must be sqlstore.Postgres, sqlstore.MySQL or sqlstore.SQLite", name)
 }
 
-// Conn is a *sql.DB or a *sql.Tx.
+// Conn is a *sql.DB, a *sql.Conn or a *sql.Tx.
 type Conn interface {
 	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
 	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
