@@ -61,6 +61,11 @@ type Config struct {
 // that connection. A pool of one has none to spare, and neither has a pool of two
 // once it has been full for five seconds in which no claim ended. There the Store
 // waits for a handler to let go, ahead of the other handlers.
+//
+// SQLite has one writer, so no lease is renewed while a transaction is writing
+// to the same file. The Store goes ahead of waiting inbox transactions of this
+// process, but each of those must end within two seconds and a fifth of the
+// lease. For longer ones, give the Store a file of its own.
 type Store struct {
 	table   *sqldb.Handle
 	pool    *pool
@@ -125,6 +130,13 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 // applyOn does Apply's work on one connection. After an error it returns the
 // rows that it has not finished.
 func (s *Store) applyOn(ctx context.Context, conn *sql.Conn, rows []*row, ops []dedup.Op, replies []dedup.Reply) ([]*row, error) {
+	if slices.ContainsFunc(ops, func(op dedup.Op) bool { return op.Verb != dedup.Read }) {
+		unlock, err := s.table.LockWrites(ctx)
+		if err != nil {
+			return rows, err
+		}
+		defer unlock()
+	}
 	unread := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return s.guesser.guess(r, ops) })
 	for round := 0; len(rows) > 0; round++ {
 		if round == maxRounds {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"sync"
 	"time"
 )
 
@@ -31,6 +32,10 @@ type Handle struct {
 	table   Table
 	stop    context.CancelFunc
 	stopped chan struct{}
+	closing sync.Once
+
+	writers *writerQueue // It is nil unless the database has one writer.
+	file    sqliteFile
 }
 
 // Open makes sure of the table and starts its purge. ctx covers only the set-up.
@@ -46,6 +51,9 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 		return nil, err
 	}
 	h := &Handle{Dialect: dialect, DB: db, table: t, stopped: make(chan struct{})}
+	if dialect.Writers == 1 {
+		h.joinWriters(ctx)
+	}
 	ctx, h.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go h.purge(ctx, cmp.Or(options.PurgeInterval, time.Minute), cmp.Or(options.Logger, slog.Default()))
 	return h, nil
@@ -55,6 +63,9 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 func (h *Handle) Close() {
 	h.stop()
 	<-h.stopped
+	if h.writers != nil {
+		h.closing.Do(func() { writerQueues.Leave(h.file) })
+	}
 }
 
 // purge deletes a batch at a time, and rests as long as each took, so that a
@@ -88,11 +99,29 @@ func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
 	err = Retry(ctx, func() error {
 		ids, err := h.Query("SELECT id FROM ", h.table.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch).IDs(ctx, h.DB)
 		if err == nil && len(ids) > 0 {
-			deleted, err = h.DeleteExpired(ctx, h.DB, ids)
+			deleted, err = h.purgeRows(ctx, ids)
 		}
 		return err
 	})
 	return deleted, err
+}
+
+// purgeRows queues like any other writer, as a busy inbox would starve it.
+func (h *Handle) purgeRows(ctx context.Context, ids [][]byte) (int, error) {
+	if h.writers == nil {
+		return h.DeleteExpired(ctx, h.DB, ids)
+	}
+	conn, err := h.DB.Conn(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	unlock, err := h.LockWrites(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer unlock()
+	return h.DeleteExpired(ctx, conn, ids)
 }
 
 // DeleteExpired deletes those of ids that are still expired when it reaches them.
