@@ -16,8 +16,6 @@ import (
 	"log/slog"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 	"github.com/watermilldedup/watermill-dedup/internal/record"
@@ -65,8 +63,7 @@ type Inbox struct {
 	rules   dedup.MiddlewareConfig
 	layer   *dedup.Layer
 	table   *sqldb.Handle
-	checker *gatherer           // of commits
-	writers *semaphore.Weighted // nil unless the database takes few at once
+	checker *gatherer // of commits
 }
 
 // New checks the schema, creating it if need be, and starts the purge. Any
@@ -95,9 +92,6 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 		Observer: config.Observer, Logger: config.Logger, Inherit: true,
 	})
 	in.checker = &gatherer{maxRunning: concurrentBatches, maxBatch: config.MaxBatch, timeout: config.Timeout, run: in.checkMarkers}
-	if table.Writers > 0 {
-		in.writers = semaphore.NewWeighted(int64(table.Writers))
-	}
 	return in, nil
 }
 

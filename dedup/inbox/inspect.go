@@ -27,8 +27,8 @@ func (in *Inbox) Forget(ctx context.Context, scope, key string) (bool, error) {
 	}
 	deleted := 0
 	err := sqldb.Retry(ctx, func() (err error) {
-		deleted, err = in.table.Query("DELETE FROM dedup_inbox").WhereID([][]byte{sqldb.EncodeID(id)}).
-			Add(" AND expires_at > ", in.table.Now).Exec(ctx, in.table.DB)
+		deleted, err = in.table.Write(ctx, in.table.Query("DELETE FROM dedup_inbox").WhereID([][]byte{sqldb.EncodeID(id)}).
+			Add(" AND expires_at > ", in.table.Now))
 		return err
 	})
 	if err != nil {

@@ -33,21 +33,15 @@ func unstarted(err error) bool { return errors.As(err, new(unstartedError)) }
 func (in *Inbox) transact(ctx context.Context, units []*unit, work work) error {
 	ctx, cancel := context.WithTimeout(ctx, in.config.Timeout)
 	defer cancel()
-	if in.writers != nil {
-		if err := in.writers.Acquire(ctx, 1); err != nil {
-			return unstartedError{err}
-		}
-		defer in.writers.Release(1)
-	}
 	return sqldb.Retry(ctx, func() error { return in.try(ctx, units, work) })
 }
 
 func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
-	tx, err := in.table.DB.BeginTx(ctx, &sql.TxOptions{Isolation: in.config.Isolation})
+	tx, end, err := in.table.Begin(ctx, &sql.TxOptions{Isolation: in.config.Isolation})
 	if err != nil {
 		return unstartedError{err}
 	}
-	defer tx.Rollback() //nolint:errcheck // nothing is left to undo after a commit
+	defer end()
 
 	fresh, err := in.mark(ctx, tx, units, sqldb.NewStamp())
 	if err != nil {
@@ -66,6 +60,7 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	if sqldb.Conflict(err) || err == nil && !in.table.ForgetsRollback {
 		return err
 	}
+	end() // The check needs a connection, and there may be only one.
 	if unsure := in.checker.submit(context.WithoutCancel(ctx), fresh[0]); unsure != nil {
 		return fmt.Errorf("inbox: commit: %w", cmp.Or(err, unsure))
 	}

@@ -99,33 +99,19 @@ func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
 	err = Retry(ctx, func() error {
 		ids, err := h.Query("SELECT id FROM ", h.table.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch).IDs(ctx, h.DB)
 		if err == nil && len(ids) > 0 {
-			deleted, err = h.purgeRows(ctx, ids)
+			deleted, err = h.Write(ctx, h.deleteExpired(ids))
 		}
 		return err
 	})
 	return deleted, err
 }
 
-// purgeRows queues like any other writer, as a busy inbox would starve it.
-func (h *Handle) purgeRows(ctx context.Context, ids [][]byte) (int, error) {
-	if h.writers == nil {
-		return h.DeleteExpired(ctx, h.DB, ids)
-	}
-	conn, err := h.DB.Conn(ctx)
-	if err != nil {
-		return 0, err
-	}
-	defer conn.Close()
-	unlock, err := h.LockWrites(ctx)
-	if err != nil {
-		return 0, err
-	}
-	defer unlock()
-	return h.DeleteExpired(ctx, conn, ids)
-}
-
 // DeleteExpired deletes those of ids that are still expired when it reaches them.
 func (h *Handle) DeleteExpired(ctx context.Context, conn Conn, ids [][]byte) (int, error) {
+	return h.deleteExpired(ids).Exec(ctx, conn)
+}
+
+func (h *Handle) deleteExpired(ids [][]byte) *Query {
 	// "+ 0" keeps the planner on the primary key, off the expiry index.
-	return h.Query("DELETE FROM ", h.table.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now).Exec(ctx, conn)
+	return h.Query("DELETE FROM ", h.table.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now)
 }

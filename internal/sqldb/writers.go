@@ -57,6 +57,24 @@ func (h *Handle) LockWrites(ctx context.Context) (unlock func(), err error) {
 	return func() { h.writers.write.Release(1) }, nil
 }
 
+// Write runs one short statement in its turn, and returns its row count.
+func (h *Handle) Write(ctx context.Context, statement *Query) (int, error) {
+	if h.writers == nil {
+		return statement.Exec(ctx, h.DB)
+	}
+	conn, err := h.DB.Conn(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	unlock, err := h.LockWrites(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer unlock()
+	return statement.Exec(ctx, conn)
+}
+
 // Begin starts a transaction that writes, and that may last long. If the database
 // has one writer, it waits for earlier transactions and for short writes.
 //
