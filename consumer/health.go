@@ -9,12 +9,17 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 // What [Consumer.Health] can find, beside dedup.ErrUnavailable for the store.
 var (
 	// ErrDisconnected means that a queue is not being consumed.
 	ErrDisconnected = errors.New("not connected to the broker")
+	// ErrLoginRefused comes with ErrDisconnected, or from Run, if the broker
+	// refused the user, the password or the virtual host.
+	ErrLoginRefused = rabbit.ErrLoginRefused
 	// ErrOutage means that a queue's messages are held, as all of them fail.
 	ErrOutage = errors.New("outage")
 	// ErrCopiesBlocked means that messages cannot be retried or parked.

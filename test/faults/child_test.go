@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -55,6 +56,9 @@ type child struct {
 	Lease       time.Duration
 	Work        time.Duration
 	Retry       bool // with the default delays; otherwise one failure parks
+	Outage      string // a file; while it exists handlers fail, and they have three quick retries
+	Concurrency int
+	ExitAtReady bool
 	Ordered     bool
 	Outputs     bool             // use a router, and publish an output for each message
 	Database    *testdb.Database // commit each message through an inbox
@@ -63,6 +67,7 @@ type child struct {
 	DieAt       string // a point at which kill -9 strikes any message with "poison" in its ID
 	Gate        string // a file that handlers wait for
 	WatchMemory bool
+	WatchHeap bool // note each new peak of the heap
 
 	journal *os.File
 }
@@ -91,14 +96,23 @@ func (c *child) main() {
 			if e.Outcome == dedup.LeaseLost || e.Outcome == dedup.Unrecorded || e.Outcome == dedup.DeadLettered {
 				c.note(string(e.Outcome), e.Key)
 			}
+			if e.Outcome == dedup.Retried && !errors.Is(e.Err, errOutage) {
+				c.note("blamed", e.Key)
+			}
 		},
 	})
 	check(err)
 	defer guard.Close()
 
-	config := consumer.Config{URL: c.AMQP, Ordered: c.Ordered, RetryDelays: []time.Duration{}}
+	config := consumer.Config{URL: c.AMQP, Ordered: c.Ordered, Concurrency: c.Concurrency, RetryDelays: []time.Duration{}}
 	if c.Retry {
 		config.RetryDelays = nil
+	}
+	if c.Outage != "" {
+		config.RetryDelays = []time.Duration{200 * time.Millisecond, 500 * time.Millisecond, time.Second}
+	}
+	if c.WatchHeap {
+		go c.watchHeap()
 	}
 	var runner testenv.Runner
 	if c.Outputs {
@@ -117,6 +131,11 @@ func (c *child) main() {
 	go func() {
 		<-runner.Ready()
 		c.note("ready", "-")
+		if c.ExitAtReady {
+			// Long enough for what the broker has sent to arrive, as it would in a real program.
+			time.Sleep(20 * time.Millisecond)
+			os.Exit(1)
+		}
 		for c.WatchMemory {
 			var memory runtime.MemStats
 			runtime.GC()
@@ -127,6 +146,20 @@ func (c *child) main() {
 	}()
 	check(runner.Run(ctx))
 }
+
+func (c *child) watchHeap() {
+	var peak uint64
+	for range time.Tick(10 * time.Millisecond) {
+		var memory runtime.MemStats
+		runtime.ReadMemStats(&memory)
+		if memory.HeapInuse > peak {
+			peak = memory.HeapInuse
+			c.note("heap", fmt.Sprint(peak))
+		}
+	}
+}
+
+var errOutage = errors.New("the dependency is down")
 
 func (c *child) outer(h message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
@@ -142,6 +175,9 @@ func (c *child) outer(h message.HandlerFunc) message.HandlerFunc {
 
 func (c *child) handle(msg *message.Message) error {
 	c.reach("before the effect", msg.UUID)
+	if _, err := os.Stat(c.Outage); err == nil {
+		return errOutage
+	}
 	if c.Gate != "" {
 		c.note("waiting", msg.UUID)
 		for _, err := os.Stat(c.Gate); err != nil; _, err = os.Stat(c.Gate) {

@@ -60,7 +60,8 @@ func newJournal(t *testing.T) *journal {
 func (j *journal) of(kind string) []entry {
 	for {
 		text, err := j.reader.ReadString('\n')
-		if j.partial += text; err != nil {
+		j.partial += text
+		if err != nil {
 			return j.entries[kind]
 		}
 		fields := strings.Fields(j.partial)

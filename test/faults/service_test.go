@@ -57,7 +57,8 @@ func startService(t *testing.T, set setting) *service {
 	c, err := consumer.New(consumer.Config{URLs: set.urls, Guard: s.Guard.Guard, RetryDelays: []time.Duration{}, Logger: s.Log.Logger()})
 	require.NoError(t, err)
 	c.Handle(s.queue, func(msg *message.Message) error {
-		if time.Sleep(10 * time.Millisecond); set.work != nil {
+		time.Sleep(10 * time.Millisecond)
+		if set.work != nil {
 			set.work(msg)
 		}
 		if err := msg.Context().Err(); err != nil {

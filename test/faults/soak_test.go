@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
@@ -13,6 +15,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -26,7 +29,7 @@ import (
 func awaitDrained(t *testing.T, b *testenv.RabbitMQ, queue string) {
 	q, since := rabbit.Queues(queue), time.Now()
 	testenv.Await(t, 10*time.Minute, "empty queues", func() error {
-		depth := b.Depth(t, queue, q.Due(), q.Suspect(), q.Delay(time.Second))
+		depth := b.Depth(t, queue, q.Due(), q.Suspect(), q.Delay(200*time.Millisecond), q.Delay(500*time.Millisecond), q.Delay(time.Second))
 		if depth > 0 {
 			since = time.Now()
 		}
@@ -46,6 +49,10 @@ type soak struct {
 	redis           *testenv.Redis
 	link, redisLink *testenv.Proxy
 	children        []*testenv.Process // the first is never killed, so that a leak would show in it
+
+	child     child
+	publisher *publisher.Publisher
+	orders    int
 
 	timeline []entry
 	killed   map[int]bool
@@ -79,6 +86,30 @@ func (s *soak) faults() map[string]func() {
 			p := victim()
 			assert.Zero(s.t, p.Stop())
 			s.restart(p)
+		},
+		"a rolling restart": func() {
+			for _, p := range s.children[1:] {
+				assert.Zero(s.t, p.Stop())
+				s.restart(p)
+			}
+		},
+		"exits at start-up": func() {
+			failing := s.child
+			failing.ExitAtReady = true
+			p := s.journal.spawn(failing)
+			for i := range 3 {
+				if i > 0 {
+					p.Start()
+				}
+				s.killed[p.PID()] = true
+				p.Wait(time.Minute)
+			}
+		},
+		"a dependency is down": func() {
+			require.NoError(s.t, os.WriteFile(s.child.Outage, nil, 0o600))
+			assert.NoError(s.t, s.publisher.Publish(s.child.Queue, s.batch(500)...))
+			time.Sleep(3 * time.Second) // The retries last for 1.7 s.
+			require.NoError(s.t, os.Remove(s.child.Outage))
 		},
 		"Redis restarts":         func() { s.stall(s.redis.Kill, s.redis.Start, 0) },
 		"Redis forgets scripts":  func() { require.NoError(s.t, s.redis.Admin.ScriptFlush(s.t.Context()).Err()) },
@@ -114,16 +145,51 @@ func (s *soak) restart(p *testenv.Process) {
 	s.journal.await(ready+1, "ready")
 }
 
+// Most messages are small, some are not, and a few are very large.
+var bodies = map[int][]byte{1: []byte("order"), 100: bytes.Repeat([]byte("order"), 4000), 4000: bytes.Repeat([]byte("order"), 300_000)}
+
+// batch returns n messages, a fifth of them duplicates.
+func (s *soak) batch(n int) []*message.Message {
+	batch := make([]*message.Message, n)
+	for i := range batch {
+		id := s.orders
+		if i%5 < 4 {
+			s.orders++
+		} else { // a duplicate: of the last order, a recent one, or any
+			id -= 1 + s.dice.IntN(min(s.orders, []int{1, 1000, s.orders}[s.dice.IntN(3)]))
+		}
+		every := 1
+		for n := range bodies {
+			if id%n == 0 {
+				every = max(every, n)
+			}
+		}
+		batch[i] = message.NewMessage(strconv.Itoa(id), bodies[every])
+	}
+	return batch
+}
+
 func TestSoak(t *testing.T) {
-	messages, rounds, b := 8000, 8, (*testenv.RabbitMQ)(nil)
+	t.Run("our own queue", func(t *testing.T) { runSoak(t, nil) })
+	t.Run("no dead-letter exchange", func(t *testing.T) { runSoak(t, testenv.Quorum()) })
+}
+
+func runSoak(t *testing.T, existing amqp.Table) {
+	messages, rounds, b := 11_000, 11, (*testenv.RabbitMQ)(nil)
 	if testenv.Soak {
 		messages, rounds, b = 1_000_000, 125, testenv.StartRabbitMQ(t)
 	} else {
 		b = broker()
 	}
-	s := &soak{t: t, dice: rand.New(rand.NewPCG(1, 1)), journal: newJournal(t), broker: b, redis: startDurableRedis(t), killed: map[int]bool{}}
+	s := &soak{t: t, dice: rand.New(rand.NewPCG(1, uint64(1+len(existing)))), journal: newJournal(t), broker: b, redis: startDurableRedis(t), killed: map[int]bool{}}
 	s.link, s.redisLink = testenv.StartProxy(t, b.Addr), testenv.StartProxy(t, s.redis.Addr)
-	c := child{AMQP: testenv.AMQPURL(s.link.Addr), Redis: s.redisLink.Addr, Queue: testenv.Name(t), Journal: s.journal.path, Lease: soakLease, Work: time.Millisecond}
+	c := child{
+		AMQP: testenv.AMQPURL(s.link.Addr), Redis: s.redisLink.Addr, Queue: testenv.Name(t), Journal: s.journal.path,
+		Lease: soakLease, Work: time.Millisecond, Outage: filepath.Join(t.TempDir(), "outage"),
+	}
+	if existing != nil {
+		b.Declare(t, c.Queue, existing)
+	}
 	for i := range 3 {
 		c.WatchMemory = i == 0
 		s.children = append(s.children, s.journal.start(c))
@@ -131,23 +197,16 @@ func TestSoak(t *testing.T) {
 	p, err := publisher.New(publisher.Config{URL: c.AMQP, Timeout: 5 * time.Minute})
 	require.NoError(t, err)
 	defer p.Close()
+	s.child, s.publisher = c, p
 
-	faults, struck, orders := s.faults(), map[string]int{}, 0
+	faults, struck := s.faults(), map[string]int{}
 	var deck []string // shuffled, so that each fault comes as often as any other
 	for range rounds {
-		batch, before := make([]*message.Message, messages/rounds), orders
-		for i := range batch {
-			id := orders
-			if i%5 < 4 {
-				orders++
-			} else { // a duplicate: of the last order, a recent one, or any
-				id -= 1 + s.dice.IntN(min(orders, []int{1, 1000, orders}[s.dice.IntN(3)]))
-			}
-			batch[i] = message.NewMessage(strconv.Itoa(id), []byte("order"))
-		}
+		before := s.orders
+		batch := s.batch(messages / rounds)
 		var sending sync.WaitGroup
 		sending.Go(func() { assert.NoError(t, p.Publish(c.Queue, batch...)) })
-		testenv.AwaitCount(t, "progress", before+1+s.dice.IntN((orders-before)/2), func() int { return len(s.journal.ledger()) })
+		testenv.AwaitCount(t, "progress", before+1+s.dice.IntN((s.orders-before)/2), func() int { return len(s.journal.ledger()) })
 
 		if len(deck) == 0 {
 			deck = slices.Sorted(maps.Keys(faults))
@@ -160,12 +219,14 @@ func TestSoak(t *testing.T) {
 		sending.Wait()
 	}
 
+	orders := s.orders
 	testenv.AwaitCount(t, "every order", orders, func() int { return len(s.journal.ledger()) })
 	awaitDrained(t, b, c.Queue)
 	for _, child := range s.children {
 		assert.Zero(t, child.Stop())
 	}
 	assert.Zero(t, b.Depth(t, c.Queue+".dead"), "healthy messages were parked")
+	assert.Empty(t, s.journal.of("blamed"), "healthy messages spent an attempt")
 	t.Logf("%d messages, %d orders, %d lost; %d faults: %v", messages, orders, orders-len(s.journal.ledger()), rounds, struck)
 	t.Logf("second runs, by cause: %v", s.explainSecondRuns())
 	if testenv.Soak {
