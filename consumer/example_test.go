@@ -2,8 +2,11 @@ package consumer_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log"
+	"net/http"
+	"net/http/httptest"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v2/pkg/amqp"
@@ -46,6 +49,55 @@ func Example() {
 	// Output:
 	// receipt for 1001
 	// <nil>
+}
+
+func newConsumer() *consumer.Consumer {
+	guard, err := dedup.New(memstore.New(memstore.Config{}), dedup.Config{Namespace: "billing"})
+	check(err)
+	c, err := consumer.New(consumer.Config{URL: broker().URL(), Guard: guard})
+	check(err)
+	return c
+}
+
+func ExampleConsumer_Health() {
+	c, mux := newConsumer(), http.NewServeMux()
+	c.Handle("orders", func(*message.Message) error { return nil })
+
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if err := c.Health(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		}
+	})
+
+	response := httptest.NewRecorder()
+	mux.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/readyz", nil))
+	fmt.Print(response.Code, " ", response.Body)
+	// Output: 503 consumer: queue "orders": not connected to the broker: the consumer is not running
+}
+
+func ExampleConsumer_Definitions() {
+	c := newConsumer()
+	c.Handle("orders", func(*message.Message) error { return nil })
+
+	definitions, err := c.Definitions()
+
+	check(err)
+	var parsed struct{ Queues []struct{ Name string } }
+	check(json.Unmarshal(definitions, &parsed))
+	for _, queue := range parsed.Queues {
+		fmt.Println(queue.Name)
+	}
+	// Output:
+	// orders
+	// orders.dead
+	// orders.dedup.due
+	// orders.dedup.suspect
+	// orders.dedup.wait.1s
+	// orders.dedup.wait.5s
+	// orders.dedup.wait.30s
+	// orders.dedup.wait.2m0s
+	// orders.dedup.wait.10m0s
+	// orders.dedup.wait.6h0m0s
 }
 
 func ExampleMarshaler() {

@@ -225,13 +225,13 @@ func TestCredentialsAreFetchedAtEachConnect(t *testing.T) {
 	r.finish(stop, 1, 1)
 }
 
-// The permissions are those in docs/consumer.md.
+// The permissions are those in docs/queues.md.
 func TestQueuesManagedOutsideNeedNoConfigureRight(t *testing.T) {
 	r := newRig(t, dedup.Config{})
 	broker().Ctl("add_vhost", r.queue)
 	broker().Ctl("add_user", r.queue, "p")
 	broker().Ctl("set_permissions", "-p", r.queue, "guest", ".*", ".*", ".*")
-	page, err := os.ReadFile(filepath.Join(testenv.Root(), "docs", "consumer.md"))
+	page, err := os.ReadFile(filepath.Join(testenv.Root(), "docs", "queues.md"))
 	require.NoError(t, err)
 	permissions := regexp.MustCompile(`set_permissions billing '(.*)' '(.*)' '(.*)'`).FindStringSubmatch(string(page))
 	require.Len(t, permissions, 4)

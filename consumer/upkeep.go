@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,8 +28,12 @@ const (
 // while the broker blocks the one for copies.
 func (s *subscription) keepAlive(ctx context.Context) {
 	lastErr, wasPaused := "", false
-	for {
+	for first := true; ; first = false {
 		queues, paused := s.helperNames(), s.pause.paused()
+		if first && !paused {
+			// The session is about to consume these, and must see their redeliveries.
+			queues = slices.DeleteFunc(queues, func(name string) bool { return name == s.Due() || name == s.Suspect() })
+		}
 		if paused && wasPaused {
 			queues = append(queues, s.name())
 		}
@@ -46,7 +51,7 @@ func (s *subscription) keepAlive(ctx context.Context) {
 func (s *subscription) renewAll(ctx context.Context, queues []string) error {
 	conn, err := s.dialer.Named("upkeep").Dial(ctx)
 	if err != nil {
-		return nil //nolint:nilerr // The session reports a broker that is away.
+		return nil // The session reports a broker that is away.
 	}
 	defer conn.Shut()
 	// The queues do not wait for each other, as a copy may be blocked.

@@ -2,6 +2,7 @@ package dedup_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"time"
@@ -68,4 +69,22 @@ func ExampleGuard_Lock() {
 	// Output:
 	// nobody else is in account 7
 	// <nil>
+}
+
+func ExampleVerdictOf() {
+	errNotShipped, errThrottled, errNoSuchCard := errors.New("not shipped"), errors.New("throttled"), errors.New("no such card")
+	explain := func(err error) error {
+		switch {
+		case errors.Is(err, errNotShipped):
+			return dedup.Defer(err, time.Hour)
+		case errors.Is(err, errThrottled):
+			return dedup.RetryAfter(err, 90*time.Second)
+		case errors.Is(err, errNoSuchCard):
+			return dedup.Permanent(err)
+		}
+		return err
+	}
+	verdict := dedup.VerdictOf(fmt.Errorf("charge: %w", explain(errNotShipped)))
+	fmt.Println(verdict.Kind == dedup.VerdictDefer, verdict.Delay)
+	// Output: true 1h0m0s
 }
