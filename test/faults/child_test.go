@@ -55,7 +55,7 @@ type child struct {
 
 	Lease       time.Duration
 	Work        time.Duration
-	Retry       bool // with the default delays; otherwise one failure parks
+	Retry       bool   // with the default delays; otherwise one failure parks
 	Outage      string // a file; while it exists handlers fail, and they have three quick retries
 	Concurrency int
 	ExitAtReady bool
@@ -67,7 +67,7 @@ type child struct {
 	DieAt       string // a point at which kill -9 strikes any message with "poison" in its ID
 	Gate        string // a file that handlers wait for
 	WatchMemory bool
-	WatchHeap bool // note each new peak of the heap
+	WatchHeap   bool // note each new peak of the heap
 
 	journal *os.File
 }
@@ -109,7 +109,7 @@ func (c *child) main() {
 		config.RetryDelays = nil
 	}
 	if c.Outage != "" {
-		config.RetryDelays = []time.Duration{200 * time.Millisecond, 500 * time.Millisecond, time.Second}
+		config.RetryDelays = quickRetries
 	}
 	if c.WatchHeap {
 		go c.watchHeap()
@@ -159,7 +159,10 @@ func (c *child) watchHeap() {
 	}
 }
 
-var errOutage = errors.New("the dependency is down")
+var (
+	errOutage    = errors.New("the dependency is down")
+	quickRetries = []time.Duration{200 * time.Millisecond, 500 * time.Millisecond, time.Second}
+)
 
 func (c *child) outer(h message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {

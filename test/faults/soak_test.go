@@ -26,10 +26,14 @@ import (
 
 // awaitDrained waits until a queue and its retry queues have stayed empty for
 // longer than a message is deferred.
-func awaitDrained(t *testing.T, b *testenv.RabbitMQ, queue string) {
+func awaitDrained(t *testing.T, b *testenv.RabbitMQ, queue string, moreWaits ...time.Duration) {
 	q, since := rabbit.Queues(queue), time.Now()
+	queues := []string{queue, q.Due(), q.Suspect(), q.Delay(time.Second)}
+	for _, wait := range moreWaits {
+		queues = append(queues, q.Delay(wait))
+	}
 	testenv.Await(t, 10*time.Minute, "empty queues", func() error {
-		depth := b.Depth(t, queue, q.Due(), q.Suspect(), q.Delay(200*time.Millisecond), q.Delay(500*time.Millisecond), q.Delay(time.Second))
+		depth := b.Depth(t, queues...)
 		if depth > 0 {
 			since = time.Now()
 		}
@@ -221,7 +225,7 @@ func runSoak(t *testing.T, existing amqp.Table) {
 
 	orders := s.orders
 	testenv.AwaitCount(t, "every order", orders, func() int { return len(s.journal.ledger()) })
-	awaitDrained(t, b, c.Queue)
+	awaitDrained(t, b, c.Queue, quickRetries...)
 	for _, child := range s.children {
 		assert.Zero(t, child.Stop())
 	}
