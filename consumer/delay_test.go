@@ -168,6 +168,18 @@ func TestWaitingCopyNoticesThatADuplicateDidTheWork(t *testing.T) {
 	}
 }
 
+func TestEarlyAckDoesNotEndALongWait(t *testing.T) {
+	r := newRig(t, dedup.Config{Retention: 2 * time.Second})
+	stop := r.start(consumer.Config{OuterMiddleware: []message.HandlerMiddleware{middleware.InstantAck}}, func(msg *message.Message) error {
+		if r.tries.Add(msg.UUID) == 1 {
+			return dedup.Defer(errBoom, 3*time.Second)
+		}
+		return r.effect(msg)
+	})
+	r.send(testenv.Orders(1, 1)...)
+	r.finish(stop, 1, 1)
+}
+
 func TestOrderedMessageWaitsInPlaceOrIsParked(t *testing.T) {
 	r := newRig(t, dedup.Config{})
 	var seen []string

@@ -24,7 +24,7 @@ func (s *subscription) settle(j *job, result invoke.Result) {
 		session.returnLater(j)
 		return
 	}
-	ran := !j.looking && !result.Skipped && !policy.Refused(result.Err)
+	ran := !j.looking && !result.Skipped && !dedup.VerdictOf(result.Err).Refusal
 	outage := ran && s.learnFrom(j, result.Err)
 	if result.Err != nil && session.alive.Err() != nil {
 		if ran {

@@ -83,8 +83,8 @@ func (a *attempt) acquire(mayClaim func() error) (*doneRecord, error) {
 	var doubt doubtfulClaim
 	for {
 		var done *doneRecord
-		err := a.guard.completions.recordFirst(a.wait.cancelled())
-		if err == nil && mayClaim != nil {
+		var err error
+		if mayClaim != nil {
 			err = mayClaim()
 		}
 		if err == nil {
@@ -112,8 +112,13 @@ type doubtfulClaim struct {
 
 // claim tries once. It returns neither a record nor an error if it has won.
 func (a *attempt) claim(doubt *doubtfulClaim) (*doneRecord, error) {
+	cancelled := a.wait.cancelled()
+	a.guard.completions.beforeClaim(cancelled)
 	sent := time.Now()
-	reply, inFlight := a.guard.batcher.doUntil(a.wait.cancelled(), a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode()))
+	reply, inFlight := a.guard.batcher.doUntil(cancelled, a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode()))
+	if reply.Applied {
+		a.guard.completions.afterClaim(cancelled)
+	}
 	switch {
 	case errors.Is(reply.Err, ErrCorrupt):
 		return nil, reply.Err

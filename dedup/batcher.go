@@ -34,7 +34,7 @@ var (
 // A store may ignore its context, so a sender goroutine calls it. A batch is
 // settled by its replies or its timeout, whichever comes first. Only a store that
 // is known to return is ever called by the caller, and then only by one who is
-// alone, which that makes two fifths faster.
+// alone. That makes such a caller about 1.6 times as fast.
 type batcher struct {
 	*monitor
 	inProcess, bounded bool

@@ -1,7 +1,8 @@
 package dedup
 
 import (
-	"errors"
+	"context"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,10 +19,10 @@ const (
 	maxKeptBytes = 64 << 20
 )
 
-// The pause between tries at kept completions: while the store is down, and for
-// those that a working store has refused.
+// The pause between tries at kept completions: while any is urgent, and for those
+// that a working store has refused.
 const (
-	outagePause  = 300 * time.Millisecond
+	urgentPause  = 300 * time.Millisecond
 	refusedPause = 5 * time.Second
 )
 
@@ -35,7 +36,7 @@ const (
 type completions struct {
 	guard  *Guard
 	flight singleflight.Group
-	urgent atomic.Int64 // how many hold up new claims
+	urgent atomic.Int64 // how many are offered before each claim
 
 	mu        sync.Mutex
 	byID      map[ID]*completion
@@ -50,7 +51,8 @@ type completion struct {
 	data    []byte
 	expires time.Time
 	// urgent is set from when it is kept until it has been offered to a store that
-	// answers. One that such a store refuses must not hold up other keys for ever.
+	// grants claims. One that fails even then, as on a shard that is down, must
+	// not delay other keys.
 	urgent bool
 }
 
@@ -91,14 +93,25 @@ func (s *completions) remove(c *completion) {
 
 // keep has c stored in the background, if there is room for it.
 func (s *completions) keep(c *completion) {
+	if !s.tryKeep(c) {
+		s.logLost(1, "there is no room for more")
+	}
+}
+
+func (s *completions) logLost(count int, why string) {
+	s.guard.config.Logger.Error("dedup: completions that the store lacks were given up, so duplicates would run again",
+		"namespace", s.guard.config.Namespace, "count", count, "because", why)
+}
+
+func (s *completions) tryKeep(c *completion) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.byID[c.id] != c {
-		return // It was stored, replaced or forgotten meanwhile.
+		return true // It was stored, replaced or forgotten meanwhile.
 	}
 	if len(s.kept) >= maxKept || s.keptBytes+len(c.data) > maxKeptBytes {
 		delete(s.byID, c.id)
-		return
+		return false
 	}
 	s.kept[c] = struct{}{}
 	s.keptBytes += len(c.data)
@@ -108,6 +121,7 @@ func (s *completions) keep(c *completion) {
 		s.retrying = true
 		s.guard.background(s.retry)
 	}
+	return true
 }
 
 // unkeep undoes keep, if that was called for c. s.mu is held.
@@ -119,7 +133,7 @@ func (s *completions) unkeep(c *completion) {
 	}
 }
 
-// endUrgency stops c from holding up new claims. s.mu is held.
+// endUrgency stops c from being offered before each claim. s.mu is held.
 func (s *completions) endUrgency(c *completion) {
 	if c.urgent {
 		c.urgent = false
@@ -127,97 +141,109 @@ func (s *completions) endUrgency(c *completion) {
 	}
 }
 
-// recordFirst stores the urgent completions, so that other processes learn of
-// them before this one takes more work. It returns ErrUnavailable if it cannot.
-func (s *completions) recordFirst(stop <-chan struct{}) error {
-	if s.urgent.Load() == 0 {
-		return nil
+// beforeClaim offers the urgent completions, so that other processes learn of
+// them before this one takes more work. If the store is still down, the claim
+// fails too.
+func (s *completions) beforeClaim(stop <-chan struct{}) {
+	if s.urgent.Load() > 0 {
+		s.offerAll(true, stop)
 	}
-	return s.offerAll(stop)
+}
+
+// afterClaim is for a claim that was won. The store may have come back just
+// now, so what is still urgent gets one more offer.
+func (s *completions) afterClaim(stop <-chan struct{}) {
+	if s.urgent.Load() == 0 {
+		return
+	}
+	urgent := s.snapshot(true)
+	s.offerAll(true, stop)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range urgent {
+		s.endUrgency(c)
+	}
 }
 
 // retry runs until nothing is kept, or the Guard is closed.
 func (s *completions) retry() {
-	for closed := false; s.keepRetrying(closed); {
+	for s.keepRetrying() {
 		pause := refusedPause
 		if s.urgent.Load() > 0 {
-			pause = outagePause
+			pause = urgentPause
 		}
 		select {
 		case <-time.After(pause):
+			s.offerAll(false, s.guard.closing)
 		case <-s.guard.closing:
-			closed = true
-		}
-		if closed {
-			_ = s.offerAll(nil)
-		} else {
-			_ = s.offerAll(s.guard.closing)
+			s.offerAll(false, nil)
+			s.giveUp()
 		}
 	}
 }
 
-func (s *completions) keepRetrying(closed bool) bool {
+func (s *completions) keepRetrying() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.retrying = len(s.kept) > 0 && !closed
+	s.retrying = len(s.kept) > 0
 	return s.retrying
 }
 
-// offerAll offers every kept completion to the store. Concurrent callers share one offer.
-func (s *completions) offerAll(stop <-chan struct{}) error {
-	offered := s.flight.DoChan("", func() (any, error) {
-		kept := s.snapshot()
-		if len(kept) == 0 {
-			return nil, nil
-		}
-		// A read tells a store that is down from one that refuses a completion.
-		if probe := s.guard.batcher.do(Op{Verb: Read, ID: kept[0].id}); errors.Is(probe.Err, ErrUnavailable) {
-			return nil, probe.Err
-		}
-		var group errgroup.Group
+func (s *completions) giveUp() {
+	lost := s.snapshot(false)
+	for _, c := range lost {
+		s.remove(c)
+	}
+	if len(lost) > 0 {
+		s.logLost(len(lost), "the Guard was closed")
+	}
+}
+
+// offerAll offers kept completions to the store, and waits for that until stop
+// closes. Concurrent callers share one offer.
+func (s *completions) offerAll(onlyUrgent bool, stop <-chan struct{}) {
+	offered := s.flight.DoChan(strconv.FormatBool(onlyUrgent), func() (any, error) {
+		// After one failure the rest wait for the next offer, or a store that hangs
+		// would cost a timeout for each batch.
+		group, failed := errgroup.WithContext(context.Background())
 		group.SetLimit(maxBatchOps)
-		for _, c := range kept {
-			group.Go(func() error {
-				s.offer(c)
-				return nil
-			})
+		for _, c := range s.snapshot(onlyUrgent) {
+			if failed.Err() == nil {
+				group.Go(func() error { return s.offer(c) })
+			}
 		}
 		return nil, group.Wait()
 	})
 	select {
-	case result := <-offered:
-		return result.Err
+	case <-offered:
 	case <-stop:
-		return errNoAnswerYet
 	}
 }
 
-func (s *completions) snapshot() []*completion {
+func (s *completions) snapshot(onlyUrgent bool) (kept []*completion) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	kept := make([]*completion, 0, len(s.kept))
 	for c := range s.kept {
-		kept = append(kept, c)
+		if c.urgent || !onlyUrgent {
+			kept = append(kept, c)
+		}
 	}
 	return kept
 }
 
 // offer tries to store c. It stays while another owner holds its key, as that
 // owner may yet fail.
-func (s *completions) offer(c *completion) {
-	needed := time.Now().Before(c.expires)
-	if needed {
-		reply := s.guard.batcher.do(Op{Verb: Complete, ID: c.id, Owner: c.owner, TTL: c.ttl(), Data: c.data})
-		if !reply.Applied && reply.Err == nil {
-			reply = s.guard.batcher.do(Op{Verb: Read, ID: c.id})
-		}
-		needed = !reply.Applied && reply.Record.State != Done
-	}
-	if !needed {
+func (s *completions) offer(c *completion) error {
+	if time.Now().After(c.expires) {
 		s.remove(c)
-		return
+		return nil
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.endUrgency(c)
+	reply := s.guard.batcher.do(Op{Verb: Complete, ID: c.id, Owner: c.owner, TTL: c.ttl(), Data: c.data})
+	if !reply.Applied && reply.Err == nil {
+		reply = s.guard.batcher.do(Op{Verb: Read, ID: c.id})
+	}
+	if reply.Applied || reply.Record.State == Done {
+		s.remove(c)
+	}
+	return reply.Err
 }

@@ -9,7 +9,7 @@ import (
 // workContext is the context that the work runs under: the caller's, which the
 // attempt can also cancel. The cancellable child is made only when it is first
 // needed, as that takes a lock which every message of a subscription shares.
-// With 256 callers that is worth a fifth of the middleware's speed.
+// With 256 callers that is worth about a sixth of the middleware's speed.
 type workContext struct {
 	attempt *attempt
 	// isLock leaves the caller's ID in place: a lock is not a unit of work.

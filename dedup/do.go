@@ -29,7 +29,8 @@ type Result struct {
 	Data     []byte // what the function returned
 	Replayed bool   // whether it came from an earlier call
 	// Unrecorded means that the function ran, but the store does not have its
-	// completion yet. Only this Guard knows of it, and keeps trying to store it.
+	// completion: it failed, or another owner had taken the key. The Guard keeps
+	// trying to store it.
 	Unrecorded bool
 }
 

@@ -6,14 +6,14 @@ import "errors"
 // a handler that returns one spends no attempt.
 var (
 	// ErrBusy means that another owner held the key for the whole wait.
-	ErrBusy = deferral("dedup: another owner is working on this key")
+	ErrBusy = refusal("dedup: another owner is working on this key")
 	// ErrUnavailable means that the store failed or did not answer in time.
-	ErrUnavailable = deferral("dedup: the store is unavailable")
+	ErrUnavailable = refusal("dedup: the store is unavailable")
 	// ErrClosed means that the Guard has been closed.
-	ErrClosed = deferral("dedup: the guard is closed")
+	ErrClosed = refusal("dedup: the guard is closed")
 	// ErrLeaseLost is the cause with which a handler's context is cancelled
 	// when its claim cannot be kept.
-	ErrLeaseLost = deferral("dedup: the lease was lost")
+	ErrLeaseLost = refusal("dedup: the lease was lost")
 )
 
 // Errors that count as a failed attempt.

@@ -39,17 +39,25 @@ func (p *Pass) hold(err error) {
 	case <-closing:
 	}
 
-	// Past that, shutdown ends the hold, but an outer Timeout does not: it would
-	// on every redelivery.
-	var cancelled <-chan struct{}
-	ctx := p.wait.ctx
-	if _, timed := ctx.Deadline(); !timed || errors.Is(ctx.Err(), context.Canceled) {
-		cancelled = ctx.Done()
-	}
+	// Past that, shutdown ends the hold.
+	ctx, end := p.wait.ctx, time.NewTimer(length-time.Since(from))
+	defer end.Stop()
 	select {
-	case <-time.After(length - time.Since(from)):
-	case <-cancelled:
+	case <-end.C:
+		return
 	case <-closing:
+		return
+	case <-ctx.Done():
+	}
+
+	// An outer Timeout must not, as it would on every redelivery. But it hides a
+	// shutdown from now on, so the rest stays within a router's CloseTimeout.
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		select {
+		case <-end.C:
+		case <-closing:
+		case <-time.After(maxOutageHold):
+		}
 	}
 }
 
@@ -60,7 +68,7 @@ func (p *Pass) holdFor(err error) (from time.Time, length time.Duration) {
 	switch {
 	case verdict.Kind == VerdictPermanent:
 		return arrived, minHold
-	case !isOurDeferral(err):
+	case !verdict.Refusal:
 		return time.Now(), min(verdict.Delay, MaxHold)
 	case errors.Is(err, ErrBusy):
 		return arrived, max(minHold, cmp.Or(p.Call.Lease, p.layer.config.Lease)/holdsPerLease)

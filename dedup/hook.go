@@ -40,22 +40,12 @@ type Terms struct {
 	Early bool
 }
 
-type hookKey struct{}
+// messageKey finds a message's Hook, or the Pass of a layer that it has entered
+// since. A Pass hides the Hook from outputs that inherit the handler's context.
+type messageKey struct{}
 
-// hookFor ties a hook to its message, as outputs often inherit that message's context.
-type hookFor struct {
-	msg  *message.Message
-	hook Hook
-}
-
-// SetHook puts hook in the context of msg. It applies to that message alone.
+// SetHook puts hook in the context of msg. It also serves a copy that middleware
+// passes on with that context, but no message made behind a Guard or an inbox.
 func SetHook(msg *message.Message, hook Hook) {
-	msg.SetContext(context.WithValue(msg.Context(), hookKey{}, &hookFor{msg, hook}))
-}
-
-func hookOf(msg *message.Message) Hook {
-	if found, ok := msg.Context().Value(hookKey{}).(*hookFor); ok && found.msg == msg {
-		return found.hook
-	}
-	return nil
+	msg.SetContext(context.WithValue(msg.Context(), messageKey{}, hook))
 }

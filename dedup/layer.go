@@ -53,12 +53,11 @@ type Pass struct {
 	// Skipped is set by the Gate if the message was a duplicate.
 	Skipped bool
 
-	layer *Layer
-	outer *Pass // the same message in a layer further out, if there is one
-	wait  waiter
+	layer   *Layer
+	outer   *Pass // the same message in a layer further out, if there is one
+	wait    waiter
+	refusal error // by a layer further in
 }
-
-type passKey struct{}
 
 // NewLayer returns a Layer.
 func NewLayer(config LayerConfig) *Layer {
@@ -76,9 +75,7 @@ func (l *Layer) Handle(msg *message.Message, rules MiddlewareConfig, gate Gate) 
 	}
 	unnamed := p.name(rules)
 	if p.outer != nil {
-		outputs, err = p.through(gate, unnamed)
-		p.outer.Skipped = p.Skipped
-		return outputs, err
+		return p.throughInside(gate, unnamed)
 	}
 	if p.wait.hook != nil {
 		outputs, err = p.throughWithHook(gate, unnamed)
@@ -96,10 +93,16 @@ func (l *Layer) newPass(msg *message.Message, rules MiddlewareConfig) *Pass {
 	ctx, limit := msg.Context(), cmp.Or(rules.Wait, l.config.Wait)
 	p := &Pass{Message: msg, layer: l, wait: waiter{
 		ctx: ctx, closing: l.config.Closing, began: time.Now(), forOwner: limit, forStore: limit,
-		forMessage: true, hook: hookOf(msg),
+		forMessage: true,
 	}}
-	if outer, ok := ctx.Value(passKey{}).(*Pass); ok && outer.Message == msg {
-		p.outer = outer
+	switch found := ctx.Value(messageKey{}).(type) {
+	case Hook:
+		p.wait.hook = found
+	case *Pass:
+		if found.Message == msg {
+			p.outer = found
+			p.wait.hook = found.wait.hook
+		}
 	}
 	if p.outer != nil && p.wait.hook != nil {
 		p.adopt(Terms{OwnerWait: p.outer.wait.forOwner, StoreWait: p.outer.wait.forStore, Stop: p.outer.wait.stop})
@@ -149,6 +152,20 @@ func (p *Pass) through(gate Gate, unnamed error) ([]*message.Message, error) {
 	return gate.Run(p)
 }
 
+// throughInside is for a layer behind another. Its refusal stands as a nack would:
+// middleware between the two can neither swallow it nor retry past it.
+func (p *Pass) throughInside(gate Gate, unnamed error) ([]*message.Message, error) {
+	if p.outer.refusal != nil {
+		return nil, p.outer.refusal
+	}
+	outputs, err := p.through(gate, unnamed)
+	p.outer.Skipped = p.Skipped
+	if VerdictOf(err).Refusal {
+		p.outer.refusal = err
+	}
+	return outputs, err
+}
+
 func (p *Pass) throughWithHook(gate Gate, unnamed error) (outputs []*message.Message, err error) {
 	terms := p.wait.hook.Entered(p.Call.Retention)
 	p.adopt(terms)
@@ -182,11 +199,14 @@ func (p *Pass) Wait(obstacle error) error { return p.wait.pause(obstacle) }
 func (p *Pass) Invoke(ctx context.Context, handler message.HandlerFunc) ([]*message.Message, error) {
 	msg := p.Message
 	defer msg.SetContext(msg.Context())
-	msg.SetContext(context.WithValue(ctx, passKey{}, p))
+	msg.SetContext(context.WithValue(ctx, messageKey{}, p))
 	outputs, err := handler(msg)
-	switch {
+	err = usercode.Error(err)
+	switch kind := VerdictOf(err).Kind; {
+	case p.refusal != nil && (kind == VerdictDone || kind == VerdictRetry):
+		return nil, p.refusal
 	case err != nil:
-		return nil, usercode.Error(err)
+		return nil, err
 	case p.Nacked():
 		return nil, ErrNacked
 	}

@@ -1,7 +1,7 @@
 package dedup
 
 import (
-	"context"
+	"cmp"
 	"fmt"
 	"sync"
 	"time"
@@ -11,7 +11,8 @@ import (
 
 // A lease is renewed each time a tenth of it is used, and given up with a tenth
 // left, so that the work can stop before a successor starts. Work so survives an
-// outage of the eight tenths between, less one pause between tries.
+// outage of the eight tenths between, less one pause between tries, and less the
+// store's timeout if its calls hang.
 const (
 	renewalsPerLease = 10
 	triesPerLease    = 100
@@ -34,6 +35,7 @@ type lease struct {
 	started time.Time
 	timer   *time.Timer
 	running bool
+	failure error // of the latest renewal
 	lost    error
 }
 
@@ -81,40 +83,55 @@ func (a *attempt) untilRenewal(now time.Time) time.Duration {
 	return min(l.ttl/renewalsPerLease-now.Sub(renewed), a.guard.config.MaxRun-now.Sub(l.started))
 }
 
-// renew extends the claim once and sets the timer for the next time.
+// renew tries once to extend the claim. Tries may overlap, so that one which
+// hangs does not cost the lease.
 func (a *attempt) renew() {
-	l := &a.lease
-	l.mu.Lock()
-	started, giveUp := l.started, l.expires.Add(-l.ttl/renewalsPerLease)
-	l.mu.Unlock()
-
 	sent := time.Now()
-	if sent.Sub(started) >= a.guard.config.MaxRun {
-		a.lose(ErrRanTooLong)
+	if lost := a.beginRenewal(sent); lost != nil {
+		a.lose(lost)
 		return
 	}
-	ctx, cancel := context.WithDeadline(context.Background(), giveUp)
-	defer cancel()
-	reply, _ := a.guard.batcher.doUntil(ctx.Done(), a.op(Renew, l.ttl, nil))
+	l := &a.lease
+	reply := a.guard.batcher.do(a.op(Renew, l.ttl, nil))
 	if !reply.Applied && reply.Err == nil {
 		a.lose(ErrLeaseLost)
-		return
-	}
-	if !reply.Applied && !time.Now().Before(giveUp) {
-		// The cause is quoted, not wrapped, as ErrUnavailable promises that nothing ran.
-		a.lose(fmt.Errorf("%w: %s", ErrLeaseLost, reply.Err.Error()))
 		return
 	}
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
-	case !l.running || l.lost != nil:
-	case reply.Applied:
+	l.failure = reply.Err
+	if reply.Applied && l.running && sent.Add(l.ttl).After(l.expires) {
 		l.expires = sent.Add(l.ttl)
-		l.timer.Reset(a.untilRenewal(time.Now()))
-	default:
-		l.timer.Reset(min(l.ttl/triesPerLease, time.Until(giveUp)))
+	}
+	a.renewAfter(max(a.untilRenewal(time.Now()), l.ttl/triesPerLease))
+}
+
+// beginRenewal returns why the lease is lost, or else sets the timer in case
+// this try gets no answer.
+func (a *attempt) beginRenewal(now time.Time) (lost error) {
+	l := &a.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case now.Sub(l.started) >= a.guard.config.MaxRun:
+		return ErrRanTooLong
+	case !now.Before(l.giveUp()):
+		// The cause is quoted, not wrapped, as ErrUnavailable promises that nothing ran.
+		return fmt.Errorf("%w: %s", ErrLeaseLost, cmp.Or(l.failure, errNoAnswerYet).Error())
+	}
+	a.renewAfter(l.ttl / renewalsPerLease)
+	return nil
+}
+
+func (l *lease) giveUp() time.Time { return l.expires.Add(-l.ttl / renewalsPerLease) }
+
+// renewAfter sets the timer for d, or for when renewal must end if that is
+// sooner. The lease's mutex is held.
+func (a *attempt) renewAfter(d time.Duration) {
+	l := &a.lease
+	if l.running && l.lost == nil && l.timer != nil {
+		l.timer.Reset(min(d, time.Until(l.giveUp()), a.guard.config.MaxRun-time.Since(l.started)))
 	}
 }
 

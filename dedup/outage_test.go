@@ -141,3 +141,33 @@ func TestCompletionThatTheStoreNeverTakesHoldsUpNoOtherKey(t *testing.T) {
 		assert.Equal(t, "third", string(result.Data))
 	})
 }
+
+func TestCompletionOnAShardThatIsDownHoldsUpNoOtherKey(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		r.finishUnrecorded(t, func(op dedup.Op) error {
+			if op.ID.Key == "a" {
+				return errBoom
+			}
+			return nil
+		})
+		require.NoError(t, doErr(r.Do(t.Context(), dedup.Call{Key: "b"}, returning(""))))
+		calls := r.store.calls.Load()
+		require.NoError(t, doErr(r.Do(t.Context(), dedup.Call{Key: "c"}, returning(""))))
+		assert.EqualValues(t, 2, r.store.calls.Load()-calls)
+
+		require.NoError(t, r.Close())
+		assert.Contains(t, r.Log.String(), "given up")
+	})
+}
+
+func TestRenewalThatHangsDoesNotCostTheLease(t *testing.T) {
+	simulate(t, dedup.Config{Lease: 3 * time.Second}, func(t *testing.T, r *rig) {
+		require.NoError(t, doErr(r.Do(t.Context(), keyA, func(ctx context.Context) ([]byte, error) {
+			r.store.hook(failing(dedup.Renew, 20*time.Second))
+			time.Sleep(time.Second)
+			r.store.heal()
+			time.Sleep(time.Minute)
+			return nil, ctx.Err()
+		})))
+	})
+}

@@ -21,7 +21,9 @@ type poisonWatch struct {
 func watchPoison(msg *message.Message) (w poisonWatch) {
 	w.reason, w.hadReason = msg.Metadata[poisonReason]
 	w.subscriber, w.hadSubscriber = msg.Metadata[poisonSubscriber]
-	delete(msg.Metadata, poisonSubscriber)
+	if w.hadSubscriber { // Other messages' metadata is never written to.
+		delete(msg.Metadata, poisonSubscriber)
+	}
 	return w
 }
 

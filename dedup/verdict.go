@@ -12,6 +12,9 @@ type Verdict struct {
 	Kind VerdictKind
 	// Delay is the wait that [Defer] or [RetryAfter] asked for.
 	Delay time.Duration
+	// Refusal marks a deferral by a Guard or an inbox, such as [ErrBusy]. It says
+	// nothing about the message, and its Delay is only a suggestion.
+	Refusal bool
 }
 
 // VerdictKind is the kind of a [Verdict].
@@ -62,9 +65,6 @@ func IsPermanent(err error) bool { return VerdictOf(err).Kind == VerdictPermanen
 type verdictError struct {
 	error
 	verdict Verdict
-	// ours is set on this package's own deferrals. Nobody chose their delay, so
-	// a hold may be as long as the obstacle calls for.
-	ours bool
 }
 
 func (e *verdictError) Unwrap() error { return e.error }
@@ -76,12 +76,7 @@ func withVerdict(err error, verdict Verdict) error {
 	return &verdictError{error: usercode.Error(err), verdict: verdict}
 }
 
-// deferral returns a sentinel for an obstacle that is not the message's fault.
-func deferral(text string) error {
-	return &verdictError{error: errors.New(text), verdict: Verdict{Kind: VerdictDefer, Delay: time.Second}, ours: true}
-}
-
-func isOurDeferral(err error) bool {
-	marked, ok := errors.AsType[*verdictError](err)
-	return ok && marked.ours
+// refusal returns a sentinel for an obstacle that is not the message's fault.
+func refusal(text string) error {
+	return withVerdict(errors.New(text), Verdict{Kind: VerdictDefer, Delay: time.Second, Refusal: true})
 }

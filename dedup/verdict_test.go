@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -16,6 +17,7 @@ import (
 
 func TestVerdictOf(t *testing.T) {
 	deferred := func(d time.Duration) dedup.Verdict { return dedup.Verdict{Kind: dedup.VerdictDefer, Delay: d} }
+	refusal := dedup.Verdict{Kind: dedup.VerdictDefer, Delay: time.Second, Refusal: true}
 	for _, test := range []struct {
 		err  error
 		want dedup.Verdict
@@ -29,10 +31,10 @@ func TestVerdictOf(t *testing.T) {
 		{dedup.Defer(errBoom, -1), deferred(0)},
 		{dedup.Defer(dedup.Permanent(errBoom), time.Minute), deferred(time.Minute)},
 		{dedup.Permanent(dedup.Defer(errBoom, time.Minute)), dedup.Verdict{Kind: dedup.VerdictPermanent}},
-		{dedup.ErrBusy, deferred(time.Second)},
-		{dedup.ErrUnavailable, deferred(time.Second)},
-		{dedup.ErrLeaseLost, deferred(time.Second)},
-		{dedup.ErrClosed, deferred(time.Second)},
+		{dedup.ErrBusy, refusal},
+		{dedup.ErrUnavailable, refusal},
+		{dedup.ErrLeaseLost, refusal},
+		{dedup.ErrClosed, refusal},
 	} {
 		assert.Equal(t, test.want, dedup.VerdictOf(test.err), "%v", test.err)
 		assert.Equal(t, test.want.Kind == dedup.VerdictPermanent, dedup.IsPermanent(test.err), "%v", test.err)
@@ -65,6 +67,36 @@ func TestAnotherSubscribersMessageIsHeldWithItsKeyReleased(t *testing.T) {
 			assert.Equal(t, test.nacked, nacked(msg))
 		})
 	}
+}
+
+func TestOuterTimeoutBoundsAHold(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		start := time.Now()
+		require.Error(t, errOf(middleware.Timeout(5*time.Second)(r.Middleware(failingWith(dedup.Defer(errBoom, time.Hour))))(newMessage("a"))))
+		assert.Equal(t, 25*time.Second, time.Since(start))
+	})
+}
+
+func TestInnerRefusalCannotBeSwallowed(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		defer r.hold(t, "order")(nil)
+		inner := r.MiddlewareWith(dedup.MiddlewareConfig{Wait: dedup.NoWait, Key: func(*message.Message) (string, error) { return "order", nil }})(r.effect)
+		msg := newMessage("a")
+		require.ErrorIs(t, errOf(r.Middleware(func(msg *message.Message) ([]*message.Message, error) {
+			_, _ = inner(msg)
+			return nil, nil
+		})(msg)), dedup.ErrBusy)
+		assert.True(t, nacked(msg))
+		assert.Equal(t, dedup.Absent, r.state(t, "a"))
+	})
+}
+
+func TestHookServesACopyThatMiddlewarePassesOn(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		msg, hook := hooked("a", dedup.Terms{})
+		require.Error(t, errOf(r.Middleware(failingWith(dedup.Permanent(errBoom)))(msg.CopyWithContext())))
+		assert.Contains(t, hook.all(), "left boom false")
+	})
 }
 
 func TestShutdownEndsAHold(t *testing.T) {

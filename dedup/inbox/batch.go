@@ -29,7 +29,7 @@ func (in *Inbox) BatchHandler(fn func(ctx context.Context, messages []*message.M
 	b := batchHandler{in, fn}
 	batches := &gatherer{maxRunning: cmp.Or(in.table.Writers, concurrentBatches), maxBatch: in.config.MaxBatch, timeout: in.config.Timeout, run: b.run}
 	return in.handler(func(ctx context.Context, u *unit) error {
-		return u.invoke(u.pass.Message.Context(), func() error { return batches.submit(ctx, u) })
+		return u.invoke(ctx, func() error { return batches.submit(ctx, u) })
 	})
 }
 

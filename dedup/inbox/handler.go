@@ -27,11 +27,7 @@ func (in *Inbox) With(rules dedup.MiddlewareConfig) *Inbox {
 // forgets costs only speed. An unreachable database gives [dedup.ErrUnavailable].
 func (in *Inbox) Handler(fn func(msg *message.Message, tx *sql.Tx) error) message.NoPublishHandlerFunc {
 	return in.handler(func(ctx context.Context, u *unit) error {
-		arrived := u.pass.Message.Context()
 		return in.transact(ctx, []*unit{u}, func(ctx context.Context, tx *sql.Tx, _ []*unit) error {
-			if arrived.Err() != nil {
-				ctx = arrived
-			}
 			return u.invoke(ctx, func() error { return fn(u.pass.Message, tx) })
 		})
 	})
@@ -59,10 +55,9 @@ func (g *gate) Run(p *dedup.Pass) ([]*message.Message, error) {
 	}
 	u.pass = p
 	// Watermill's Timeout leaves an ended context on a message that Retry hands in
-	// again. Our own statements go without it, or its error would pass for an
-	// outage, and the message would never spend an attempt. The handler still gets it.
+	// again. If that passed for an outage, the message would never spend an attempt.
 	if ctx.Err() != nil {
-		ctx = context.WithoutCancel(ctx)
+		return nil, context.Cause(ctx)
 	}
 	err = g.commit(ctx, u)
 	for unstarted(err) {

@@ -3,6 +3,7 @@
 package invoke
 
 import (
+	"errors"
 	"sync"
 	"time"
 
@@ -11,6 +12,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
+
+var errNotDue = errors.New("the message is not due")
 
 // Result is how a run ended.
 type Result struct {
@@ -105,6 +108,8 @@ func (r *Run) result(returned error, nacked bool) Result {
 	r.mu.Unlock()
 	kind := dedup.VerdictOf(returned).Kind
 	switch {
+	case r.Terms.Early && !result.Skipped:
+		result.Err = errNotDue // A nack cannot say so if middleware has acked first.
 	case nacked && result.Err != nil && (kind == dedup.VerdictDone || kind == dedup.VerdictRetry):
 	case nacked && returned == nil:
 		result.Err = dedup.ErrNacked

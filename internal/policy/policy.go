@@ -166,7 +166,7 @@ func (s Settings) OnVerdict(h rabbit.History, r Result) Decision {
 	case r.Looked:
 		return Decision{Action: Wait, History: h}
 	}
-	if r.Source == FromSuspect && !Refused(r.Err) {
+	if r.Source == FromSuspect && !verdict.Refusal {
 		h.Returns = min(h.Returns, suspectAfter-1) // It has run alone, and the process lives.
 	}
 	if verdict.Kind == dedup.VerdictDefer {
@@ -210,11 +210,4 @@ func Parked(h rabbit.History, reason error, now time.Time) Decision {
 	h.Reason = reason.Error()
 	h.ParkedAt = now
 	return Decision{Action: Park, History: h, Outcome: dedup.DeadLettered, Err: reason}
-}
-
-// Refused reports whether err is a deferral by a Guard or an inbox, which says
-// nothing about the message or its handler.
-func Refused(err error) bool {
-	return dedup.VerdictOf(err).Kind == dedup.VerdictDefer && (errors.Is(err, dedup.ErrBusy) ||
-		errors.Is(err, dedup.ErrUnavailable) || errors.Is(err, dedup.ErrClosed) || errors.Is(err, dedup.ErrLeaseLost))
 }

@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"sync"
 	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 const (
@@ -55,7 +57,7 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 		h.joinWriters(ctx)
 	}
 	ctx, h.stop = context.WithCancel(context.WithoutCancel(ctx))
-	go h.purge(ctx, cmp.Or(options.PurgeInterval, time.Minute), cmp.Or(options.Logger, slog.Default()))
+	go h.purge(ctx, cmp.Or(options.PurgeInterval, time.Minute), usercode.Logger(options.Logger))
 	return h, nil
 }
 

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // retryFor bounds how long conflicts are retried.
@@ -29,7 +31,13 @@ func missingTable(err error) bool {
 func matches(err error, states []string, texts ...string) bool {
 	var postgres interface{ SQLState() string }
 	if errors.As(err, &postgres) {
-		return slices.Contains(states, postgres.SQLState())
+		state := ""
+		// The error may be a handler's, and a nil pointer.
+		_ = usercode.Call(func() error {
+			state = postgres.SQLState()
+			return nil
+		})
+		return slices.Contains(states, state)
 	}
 	return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(err.Error(), text) })
 }

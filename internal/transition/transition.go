@@ -13,7 +13,8 @@ func Apply(found dedup.Record, op dedup.Op) (reply dedup.Reply, next dedup.Recor
 
 	switch op.Verb {
 	case dedup.Claim:
-		if reply.Applied = absent || held; !reply.Applied {
+		reply.Applied = absent || held
+		if !reply.Applied {
 			reply.Record = found
 		}
 		next = dedup.Record{State: dedup.Claimed, Owner: op.Owner, Data: op.Data, TTL: op.TTL}

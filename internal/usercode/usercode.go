@@ -68,6 +68,11 @@ func Logger(log *slog.Logger) *slog.Logger {
 
 type safeHandler struct{ slog.Handler }
 
+func (h safeHandler) Enabled(ctx context.Context, level slog.Level) (enabled bool) {
+	defer func() { _ = recover() }()
+	return h.Handler.Enabled(ctx, level)
+}
+
 func (h safeHandler) Handle(ctx context.Context, record slog.Record) error {
 	return Call(func() error { return h.Handler.Handle(ctx, record) })
 }

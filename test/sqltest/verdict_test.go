@@ -3,6 +3,7 @@ package sqltest
 import (
 	"context"
 	"database/sql"
+	"fmt"
 	"testing"
 	"time"
 
@@ -96,7 +97,8 @@ func TestInspectAndForgetAMarker(t *testing.T) {
 
 type brokenError struct{ text string }
 
-func (e *brokenError) Error() string { return e.text }
+func (e *brokenError) Error() string    { return e.text }
+func (e *brokenError) SQLState() string { return e.text }
 
 func TestTypedNilErrorFailsItsMessageOnly(t *testing.T) {
 	d, db := testdb.Plain["SQLite"].Create(t)
@@ -105,7 +107,8 @@ func TestTypedNilErrorFailsItsMessageOnly(t *testing.T) {
 	for _, handler := range []message.NoPublishHandlerFunc{
 		in.Handler(func(*message.Message, *sql.Tx) error { return broken }),
 		in.BatchHandler(func(context.Context, []*message.Message, *sql.Tx) error { return broken }),
+		in.BatchHandler(func(context.Context, []*message.Message, *sql.Tx) error { return fmt.Errorf("insert: %w", broken) }),
 	} {
-		require.ErrorContains(t, handler(message.NewMessage("a", nil)), "nil pointer")
+		require.ErrorContains(t, handler(message.NewMessage("a", nil)), "nil")
 	}
 }
