@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -24,6 +23,8 @@ const (
 	copyPatience = 1500 * time.Millisecond
 	// shortReason is what is kept of a reason for which the frame has little room.
 	shortReason = 80
+	// countRoom is for the delivery counts that a quorum queue adds.
+	countRoom = 64
 )
 
 var errSlowCopy = errors.New("the broker has not confirmed a copy; it may be short of memory or disk")
@@ -61,12 +62,22 @@ func (c *copier) problem() error {
 	return nil
 }
 
-// copy returns once the broker has confirmed a copy of d, with the decision that
-// it stands for: the one given, or else to park a message with no room for its
-// history. It waits for a confirm until ctx ends, and tries again until retrying does.
-func (c *copier) copy(ctx, retrying context.Context, d amqp.Delivery, decision policy.Decision, now time.Time) (policy.Decision, error) {
+// order is a copy that is to be made.
+type order struct {
+	delivery amqp.Delivery
+	decision policy.Decision
+	now      time.Time // when that was decided
+	// mayPark allows parking a message that has no room for its history. Otherwise
+	// that gives rabbit.ErrInvalid.
+	mayPark bool
+}
+
+// copy returns once the broker has confirmed a copy, with the decision that it
+// stands for. It waits for a confirm until ctx ends, and tries again until
+// retrying does.
+func (c *copier) copy(ctx, retrying context.Context, o order) (policy.Decision, error) {
 	err := rabbit.ErrInvalid
-	for made, out := range c.candidates(&d, decision, now) {
+	for made, out := range c.candidates(o) {
 		err = out.Validate()
 		if err == nil {
 			err = c.deliver(ctx, retrying, out)
@@ -75,24 +86,26 @@ func (c *copier) copy(ctx, retrying context.Context, d amqp.Delivery, decision p
 			return made, err
 		}
 	}
-	c.log.Error("consumer: a message cannot be copied in any form", "error", err)
-	return decision, err
+	return o.decision, err
 }
 
 // candidates yields the forms that a copy can take, each smaller than the last.
 // Its headers must fit one frame, also once the broker has added its own.
-func (c *copier) candidates(d *amqp.Delivery, decision policy.Decision, now time.Time) iter.Seq2[policy.Decision, *rabbit.Outgoing] {
+func (c *copier) candidates(o order) iter.Seq2[policy.Decision, *rabbit.Outgoing] {
+	d, decision, now := &o.delivery, o.decision, o.now
 	return func(yield func(policy.Decision, *rabbit.Outgoing) bool) {
 		withHistory := func(decision policy.Decision, reason int) bool {
 			h, queue := decision.History, c.destination(decision, now)
 			h.Reason = h.Reason[:min(len(h.Reason), reason)]
 			out := rabbit.Copy(d, h, queue)
-			if decision.Action != policy.Park {
+			if c.waitOf(queue) > 0 {
 				out.Spare = rabbit.DeathRoom(queue)
+			} else if decision.Action != policy.Park {
+				out.Spare = countRoom
 			}
 			return yield(decision, out)
 		}
-		if !withHistory(decision, len(decision.History.Reason)) || !withHistory(decision, shortReason) {
+		if !withHistory(decision, len(decision.History.Reason)) || !withHistory(decision, shortReason) || !o.mayPark {
 			return
 		}
 		if decision.Action != policy.Park {
@@ -120,7 +133,7 @@ func (c *copier) candidates(d *amqp.Delivery, decision policy.Decision, now time
 func leastNeeded(headers amqp.Table) string {
 	names := slices.Sorted(maps.Keys(headers))
 	for _, name := range names {
-		if strings.HasPrefix(name, "x-") && strings.Contains(name, "-death") {
+		if rabbit.IsDeathHeader(name) {
 			return name
 		}
 	}
@@ -176,7 +189,7 @@ func (c *copier) declareAndSend(ctx context.Context, out *rabbit.Outgoing) error
 			return nil, err
 		}
 		defer conn.Shut()
-		return nil, c.helper(out.Key).ensure(ctx, conn)
+		return nil, c.ensureHelper(ctx, conn, out.Key)
 	})
 	if err := c.send(ctx, out); err != nil {
 		return errors.Join(err, declareErr)

@@ -8,6 +8,8 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
+	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // ownReturnsWithin is how soon after a reconnect a redelivery is taken for one
@@ -79,7 +81,7 @@ func (s *subscription) returnsInPlace(j *job) int {
 	if returns, known := j.brokersCount(); known || s.config.Guard == nil {
 		return returns
 	}
-	identity := j.identity()
+	identity := stableid.UUID(s.name(), rabbit.IDOf(&j.delivery), string(j.delivery.Body))
 	for n := 1; n < policy.MaxReturnsInPlace; n++ {
 		mark := dedup.Call{Scope: "consumer-returns", Key: identity + "-" + strconv.Itoa(n), Retention: 24 * time.Hour, Wait: dedup.NoWait}
 		result, _ := s.config.Guard.Do(s.handlers, mark, func(context.Context) ([]byte, error) { return nil, nil })

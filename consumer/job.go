@@ -8,7 +8,6 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // maxReturnsToShed keeps shedding from adding up to a delivery limit.
@@ -26,7 +25,9 @@ type job struct {
 
 func (s *subscription) newJob(l *lane, delivery amqp.Delivery) *job {
 	j := &job{lane: l, delivery: delivery, size: len(delivery.Body) + 1}
-	if l.source != policy.FromMain { // There, such headers are the producer's, and mean nothing.
+	if l.source == policy.FromMain { // There, a history would be the producer's, and mean nothing.
+		rabbit.RestoreReplayed(&j.delivery)
+	} else {
 		j.history = s.Restore(&j.delivery)
 	}
 	s.jobs.Add(1)
@@ -80,9 +81,4 @@ func (j *job) mayShed() bool {
 func (j *job) brokersCount() (returns int, known bool) {
 	returns, err := strconv.Atoi(rabbit.Text(j.delivery.Headers[rabbit.DeliveryCount]))
 	return returns, err == nil
-}
-
-// identity is the same for every delivery and copy of one message.
-func (j *job) identity() string {
-	return stableid.UUID(j.lane.session.sub.name(), rabbit.IDOf(&j.delivery), string(j.delivery.Body))
 }

@@ -34,6 +34,7 @@ type brokerConsumer struct {
 	tag       string
 	prefetch  int
 	cancelled atomic.Bool // by us
+	active    atomic.Bool // it has had a delivery
 }
 
 // adjust opens the lane, or gives it the width that d calls for.
@@ -116,6 +117,7 @@ func (l *lane) receive(c *brokerConsumer, deliveries <-chan amqp.Delivery) {
 	s := l.session
 	defer s.intakes.Add(-1)
 	for delivery := range deliveries {
+		c.active.Store(true)
 		j := s.sub.newJob(l, delivery)
 		if l.take(j, c) {
 			s.sub.admit(j)

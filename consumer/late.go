@@ -9,6 +9,7 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 const (
@@ -37,7 +38,7 @@ func newLateFailures() *lateFailures {
 }
 
 func (l *lateFailures) add(j *job, result invoke.Result) {
-	identity, expires := j.identity(), time.Now().Add(lateFailureTTL)
+	identity, expires := rabbit.IdentityOf(&j.delivery), time.Now().Add(lateFailureTTL)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.byIdentity.Add(identity, lateFailure{result, expires})
@@ -50,7 +51,7 @@ func (l *lateFailures) take(j *job) (invoke.Result, bool) {
 	if firstDelivery || j.looking || j.started.Unix() > l.until.Load() {
 		return invoke.Result{}, false
 	}
-	identity := j.identity()
+	identity := rabbit.IdentityOf(&j.delivery)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	failure, found := l.byIdentity.Peek(identity)

@@ -24,6 +24,7 @@ import (
 	"github.com/watermilldedup/watermill-dedup/consumer"
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
 
@@ -152,6 +153,35 @@ func TestPausingAnOrderedQueueKeepsItsOrder(t *testing.T) {
 	r.send(testenv.Orders(20, 1)...)
 	r.finish(stop, 20, 20)
 	assert.True(t, slices.IsSorted(seen), seen)
+}
+
+func TestProcessThatStartsPausedCountsCrashes(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	c := r.consumer(consumer.Config{})
+	c.Handle(r.queue, r.effect)
+	require.NoError(t, c.Pause(r.queue))
+	require.NoError(t, r.start(consumer.Config{}, r.effect)())
+	broker().Publish(t, r.queue+".dedup.suspect", amqp.Publishing{MessageId: "a", Headers: amqp.Table{"x-dedup-attempts": "0", "x-dedup-returns": "5", "x-dedup-crashes": "3"}})
+	d, _, err := broker().Channel(t).Get(r.queue+".dedup.suspect", false)
+	require.NoError(t, err)
+	require.NoError(t, d.Nack(false, true))
+	testenv.Start(t, c)
+	time.Sleep(time.Second) // Meanwhile it is copied on, to renew its queue.
+	require.NoError(t, c.Resume(r.queue))
+	r.Events.Await(t, 1, dedup.DeadLettered, dedup.Handled)
+	assert.Zero(t, r.ledger.Keys())
+}
+
+func TestReplayedMessageKeepsItsRoute(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	stop := r.start(consumer.Config{}, func(msg *message.Message) error {
+		d := consumer.DeliveryOf(msg)
+		assert.Equal(t, []any{"shop", "order.paid", 1}, []any{d.Exchange, d.RoutingKey, d.Attempt})
+		return r.effect(msg)
+	})
+	parked := rabbit.Copy(&amqp.Delivery{MessageId: "a", Exchange: "shop", RoutingKey: "order.paid"}, rabbit.History{Attempts: 5}, "")
+	r.send(rabbit.FreshCopy(&amqp.Delivery{MessageId: "a", Headers: parked.Headers}, r.queue).Publishing)
+	r.finish(stop, 1, 1)
 }
 
 func TestRateLimitIsForOneQueue(t *testing.T) {

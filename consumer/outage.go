@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 // outageAfter is how many different messages must fail, with no success since
@@ -107,7 +108,7 @@ func (o *outage) failed(j *job, err error) bool {
 	if firstFailed.UnixNano() <= o.lastSuccess.Load() {
 		return false
 	}
-	o.failing[j.identity()] = struct{}{}
+	o.failing[rabbit.IdentityOf(&j.delivery)] = struct{}{}
 	o.suspected.Store(true)
 	if len(o.failing) < outageAfter {
 		return false

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -101,5 +102,17 @@ func TestDuplicatesDoNotEndAnOutage(t *testing.T) {
 		time.Sleep(150 * time.Millisecond)
 		r.send(orders[0])
 	}
+	assert.Zero(t, r.Events.Count(dedup.DeadLettered))
+}
+
+func TestOutageIsSeenInMessagesThatDifferOnlyInAHeader(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	r.start(consumer.Config{RetryDelays: fourRetries, Dedup: dedup.MiddlewareConfig{Key: dedup.KeyFromHeader("id")}}, func(*message.Message) error { return errBoom })
+	tasks := make([]amqp.Publishing, 100)
+	for i := range tasks {
+		tasks[i].Headers = amqp.Table{"id": int32(i)}
+	}
+	r.send(tasks...)
+	r.Events.Await(t, 300, dedup.Deferred, dedup.DeadLettered)
 	assert.Zero(t, r.Events.Count(dedup.DeadLettered))
 }

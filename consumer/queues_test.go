@@ -3,6 +3,7 @@ package consumer_test
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
@@ -49,6 +50,26 @@ func TestPolicyWithExpiresDeletesNoQueueOfOurs(t *testing.T) {
 	assert.GreaterOrEqual(t, time.Since(sent), 50*time.Second)
 	require.NoError(t, stop())
 	assert.Equal(t, 3, broker().Depth(t, r.queue+".dead"))
+}
+
+func TestBusyAndBlockedQueuesAreRenewedToo(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	broker().Ctl("set_policy", r.queue, "^"+r.queue, `{"expires":30000}`, "--apply-to", "queues")
+	broker().Ctl("set_policy", r.queue+"full", "^"+r.queue+`\.dead`, `{"expires":30000,"max-length":1,"overflow":"reject-publish"}`, "--apply-to", "queues", "--priority", "1")
+	until := time.Now().Add(45 * time.Second)
+	r.start(consumer.Config{}, func(msg *message.Message) error {
+		switch {
+		case len(msg.UUID) == 1:
+			return dedup.Permanent(errBoom)
+		case time.Now().Before(until):
+			return dedup.Defer(errBoom, time.Second+rand.N(time.Second))
+		}
+		return r.effect(msg)
+	})
+	before := r.queues()
+	r.send(testenv.Orders(110, 1)...)
+	r.ledger.AwaitKeys(t, 100)
+	assert.ElementsMatch(t, before, r.queues())
 }
 
 func TestPolicyWithAShortTTLRunsNothingEarly(t *testing.T) {
@@ -171,4 +192,14 @@ func TestLargeHeadersCloseNoConnection(t *testing.T) {
 		}
 	}
 	assert.NotContains(t, r.Log.String(), "not connected")
+}
+
+func TestRedeliveryWithNoRoomForAHistoryRunsAsItIs(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	broker().Declare(t, r.queue, nil)
+	r.send(amqp.Publishing{MessageId: "a", Headers: amqp.Table{"filler": strings.Repeat("f", 128<<10-100)}})
+	d, _, err := broker().Channel(t).Get(r.queue, false)
+	require.NoError(t, err)
+	require.NoError(t, d.Nack(false, true))
+	r.finish(r.start(consumer.Config{}, r.effect), 1, 1)
 }

@@ -46,7 +46,6 @@ type session struct {
 	main, due, suspects *lane // the last two are nil for an ordered queue that has none
 	tags                int
 	standby             standby
-	keepsPlace          bool // an ordered message is to go back with the channel
 
 	alive    context.Context // ends once the broker has every delivery back
 	end      context.CancelCauseFunc
@@ -97,13 +96,17 @@ func (s *subscription) newSession(ctx context.Context, conn *rabbit.Conn, resume
 // firstWidth is the width at which the main queue's window starts. It cannot
 // widen behind a single active consumer, which a queue we cannot inspect may have.
 func (s *subscription) firstWidth() int {
+	width := 1
 	switch {
 	case s.main.singleActive():
-		return s.config.Prefetch
+		width = s.config.Prefetch
 	case s.mainUnknown:
-		return s.config.Concurrency
+		width = s.config.Concurrency
 	}
-	return 1
+	if limit := s.config.RateLimit; limit > 0 { // A minute's work is well within the consumer timeout.
+		width = int(min(float64(width), 1+limit*time.Minute.Seconds()))
+	}
+	return width
 }
 
 func (s *session) lanes() []*lane {
@@ -217,18 +220,16 @@ func (s *session) windDown() {
 		s.closeLanes()
 	}
 	for s.alive.Err() == nil && s.sub.abandoned.Err() == nil {
-		returning := append(s.takeReturning(), s.sub.scheduler.withdraw(s)...)
-		if ordered && len(returning) > 0 {
-			s.keepsPlace = true
-		}
-		s.giveBack(returning)
+		s.giveBackWaiting()
 		if s.inHand.Load() == 0 && (ordered || s.intakes.Load() == 0) {
 			break
 		}
 		sleep(s.alive, pollEvery)
 	}
-	// Closing the channel returns a message before it hands over; cancelling would not.
-	if ordered && !s.keepsPlace && s.inHand.Load() == 0 {
+	// While the ack of a finished message is held, no other can be on its way, so
+	// cancelling is safe and spares the next one a return. Otherwise the channel is
+	// just closed, which returns a message before it hands over.
+	if ordered && s.due == nil && s.acks.waiting() {
 		s.closeLanes()
 	}
 	s.acks.hold(false)
@@ -256,7 +257,7 @@ func (s *session) close() {
 	for s.intakes.Load() > 0 {
 		time.Sleep(pollEvery)
 	}
-	s.giveBack(append(s.takeReturning(), s.sub.scheduler.withdraw(s)...))
+	s.giveBackWaiting()
 }
 
 // request makes a request on the session's channel.
@@ -317,4 +318,10 @@ func (s *session) giveBack(jobs []*job) {
 	for _, j := range jobs {
 		s.sub.giveBack(j)
 	}
+}
+
+// giveBackWaiting gives back every job that has not started.
+func (s *session) giveBackWaiting() {
+	s.giveBack(s.takeReturning())
+	s.giveBack(s.sub.scheduler.withdraw(s))
 }

@@ -98,7 +98,7 @@ func (s *subscription) giveBack(j *job) {
 // long as the delivery is ours.
 func (s *subscription) move(j *job, decision policy.Decision, now time.Time) {
 	session := j.lane.session
-	made, err := s.copier.copy(session.alive, session.stopping, j.delivery, decision, now)
+	made, err := s.copier.copy(session.alive, session.stopping, order{delivery: j.delivery, decision: decision, now: now, mayPark: true})
 	if err != nil {
 		j.drop()
 		return
@@ -113,7 +113,9 @@ func (s *subscription) moveInTime(j *job, decision policy.Decision) bool {
 	}
 	ctx, cancel := context.WithTimeout(j.lane.session.alive, copyPatience)
 	defer cancel()
-	made, err := s.copier.copy(ctx, ctx, j.delivery, decision, time.Now())
+	// A message with no room for a history goes uncopied for as long as that is safe.
+	returns, _ := j.brokersCount()
+	made, err := s.copier.copy(ctx, ctx, order{delivery: j.delivery, decision: decision, now: time.Now(), mayPark: returns >= policy.MaxReturnsInPlace})
 	if err == nil {
 		s.moved(j, made)
 	}

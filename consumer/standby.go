@@ -19,7 +19,7 @@ type standby struct {
 // in only while no other takes the copies, as on a queue that has been idle
 // since a deploy.
 func (s *session) takesCopies() (bool, error) {
-	if s.due == nil || !s.sub.main.singleActive() || s.main.delivered.Load() > 0 {
+	if s.due == nil || !s.sub.main.singleActive() || s.main.open() && s.main.consumers[0].active.Load() {
 		return true, nil
 	}
 	if time.Now().Before(s.standby.until) {

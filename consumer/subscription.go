@@ -54,13 +54,14 @@ type subscription struct {
 	bytes     [policy.FromSuspect + 1]atomic.Int64 // in hand, by source
 	trusting  atomic.Bool                          // a suspect has run here, and the process lives
 
-	began     time.Time
-	started   chan error      // gets nil once handlers could run, or why they never will
-	stopped   <-chan struct{} // closed when shutdown begins
-	handlers  context.Context // cancelled after DrainTimeout
-	abandoned context.Context // cancelled a little later
-	sessions  sync.WaitGroup
-	jobs      sync.WaitGroup // in hand, also of sessions that have been lost
+	began      time.Time
+	hadSession bool
+	started    chan error      // gets nil once handlers could run, or why they never will
+	stopped    <-chan struct{} // closed when shutdown begins
+	handlers   context.Context // cancelled after DrainTimeout
+	abandoned  context.Context // cancelled a little later
+	sessions   sync.WaitGroup
+	jobs       sync.WaitGroup // in hand, also of sessions that have been lost
 }
 
 func (b *broker) newSubscription(q Queue) (*subscription, error) {
@@ -199,18 +200,18 @@ func (s *subscription) consume(ctx context.Context, conn *rabbit.Conn) {
 
 // runSession returns why the session was lost, or once ctx ends.
 func (s *subscription) runSession(ctx context.Context, conn *rabbit.Conn) (err error) {
-	resumed := conn == nil
-	if resumed {
+	if conn == nil {
 		conn, err = s.connect(ctx)
 		if err != nil {
 			return err
 		}
 	}
-	session, err := s.newSession(ctx, conn, resumed)
+	session, err := s.newSession(ctx, conn, s.hadSession)
 	if err != nil {
 		conn.Shut()
 		return err
 	}
+	s.hadSession = true
 	closed := make(chan struct{})
 	s.sessions.Go(func() {
 		defer close(closed)

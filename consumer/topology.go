@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -49,6 +50,9 @@ type topology struct {
 	hasHelpers  bool            // there is more than the dead queue
 	waits       []time.Duration // sorted
 	declared    bool
+	// hasDead is unset for a temporary queue until a message is parked. Its dead
+	// queue must not expire, so an unused one would stay for ever.
+	hasDead atomic.Bool
 }
 
 func newTopology(config Config, q Queue) (*topology, error) {
@@ -115,14 +119,9 @@ func quorum(target string) amqp.Table {
 	}
 }
 
-// helperNames returns the queues that are declared beside the main one. A
-// temporary queue gets its dead queue only when a message is parked, as that one
-// must not expire.
+// helperNames returns the queues that serve the main one.
 func (t *topology) helperNames() []string {
-	var names []string
-	if !t.main.temporary() {
-		names = append(names, t.Dead())
-	}
+	names := []string{t.Dead()}
 	if t.hasHelpers {
 		names = append(names, t.Due(), t.Suspect())
 		for _, wait := range t.waits {
@@ -216,7 +215,15 @@ func (t *topology) inspect(ctx context.Context, conn *rabbit.Conn, exists bool) 
 
 func (t *topology) declareHelpers(ctx context.Context, conn *rabbit.Conn, log *slog.Logger) error {
 	for _, name := range t.helperNames() {
-		err := t.helper(name).ensure(ctx, conn)
+		if name == t.Dead() && t.main.temporary() {
+			exists, err := t.helper(name).find(ctx, conn)
+			if err != nil {
+				return err
+			}
+			t.hasDead.Store(exists)
+			continue
+		}
+		err := t.ensureHelper(ctx, conn, name)
 		wait := t.waitOf(name)
 		if rabbit.HasCode(err, amqp.AccessRefused) && !t.declared && wait > 0 && !slices.Contains(t.needed, wait) {
 			log.Warn("consumer: a wait queue is missing and may not be declared; long delays will take more hops", "missing", name)
@@ -226,6 +233,14 @@ func (t *topology) declareHelpers(ctx context.Context, conn *rabbit.Conn, log *s
 		}
 	}
 	return nil
+}
+
+func (t *topology) ensureHelper(ctx context.Context, conn *rabbit.Conn, name string) error {
+	err := t.helper(name).ensure(ctx, conn)
+	if err == nil && name == t.Dead() {
+		t.hasDead.Store(true)
+	}
+	return err
 }
 
 func (t *topology) buildStock(ctx context.Context, conn *rabbit.Conn, exists bool, log *slog.Logger) error {

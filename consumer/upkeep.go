@@ -2,9 +2,8 @@ package consumer
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -16,31 +15,52 @@ import (
 const (
 	// renewEvery leaves room for a missed round under an expiry of 30 s.
 	renewEvery = 10 * time.Second
-	// readerChecks is how often a queue is looked at for somebody else who reads it.
+	// readerChecks is how often the dead queue is looked at for somebody else who reads it.
 	readerChecks, readerCheckGap = 5, 20 * time.Millisecond
 )
 
-// keepAlive renews the queues that have no consumer, until ctx ends. Under a
-// policy with expires, which AMQP cannot see, the broker would delete them with
-// their messages.
+// upkeep renews the queues that have no consumer. Under a policy with expires,
+// which AMQP cannot see, the broker would delete them with their messages.
 //
-// Each round has a connection of its own, as it must go on through a pause, and
-// while the broker blocks the one for copies.
+// It has a connection of its own, as it must go on through a pause, and while the
+// broker blocks the one for copies.
+type upkeep struct {
+	sub *subscription
+
+	mu      sync.Mutex
+	conn    *rabbit.Conn
+	lastErr map[string]string // by queue, so that each is logged once
+}
+
+// keepAlive runs until ctx ends. Each queue has a loop of its own, as one may be
+// waiting for a copy.
 func (s *subscription) keepAlive(ctx context.Context) {
-	lastErr, wasPaused := "", false
+	u := &upkeep{sub: s, lastErr: map[string]string{}}
+	var loops sync.WaitGroup
+	for _, queue := range append(s.helperNames(), s.name()) {
+		loops.Go(func() { u.keep(ctx, queue) })
+	}
+	loops.Wait()
+	if u.conn != nil {
+		u.conn.Shut()
+	}
+}
+
+func (u *upkeep) keep(ctx context.Context, queue string) {
+	s, wasPaused := u.sub, false
 	for first := true; ; first = false {
-		queues, paused := s.helperNames(), s.pause.paused()
-		if first && !paused {
-			// The session is about to consume these, and must see their redeliveries.
-			queues = slices.DeleteFunc(queues, func(name string) bool { return name == s.Due() || name == s.Suspect() })
-		}
-		if paused && wasPaused {
-			queues = append(queues, s.name())
+		paused, wanted := s.pause.paused(), true
+		switch queue {
+		case s.name(): // A short pause leaves it as it is.
+			wanted = paused && wasPaused
+		case s.Due(), s.Suspect(): // The session is about to consume these.
+			wanted = paused || !first
+		case s.Dead():
+			wanted = s.hasDead.Load()
 		}
 		wasPaused = paused
-		if err := s.renewAll(ctx, queues); err != nil && err.Error() != lastErr && ctx.Err() == nil {
-			lastErr = err.Error()
-			s.log.Warn("consumer: cannot renew a queue, so a policy with expires could delete it", "error", err)
+		if wanted {
+			u.report(ctx, queue, u.renew(ctx, queue))
 		}
 		if !sleep(ctx, renewEvery) {
 			return
@@ -48,30 +68,45 @@ func (s *subscription) keepAlive(ctx context.Context) {
 	}
 }
 
-func (s *subscription) renewAll(ctx context.Context, queues []string) error {
-	conn, err := s.dialer.Named("upkeep").Dial(ctx)
-	if err != nil {
-		return nil // The session reports a broker that is away.
+func (u *upkeep) report(ctx context.Context, queue string, err error) {
+	// The session reports a broker that is away.
+	if err == nil || ctx.Err() != nil || u.sub.health.broker() != nil && !u.sub.pause.paused() {
+		return
 	}
-	defer conn.Shut()
-	// The queues do not wait for each other, as a copy may be blocked.
-	errs := make(chan error)
-	for _, queue := range queues {
-		go func() { errs <- s.renew(ctx, conn, queue) }()
+	u.mu.Lock()
+	repeated := u.lastErr[queue] == err.Error()
+	u.lastErr[queue] = err.Error()
+	u.mu.Unlock()
+	if !repeated {
+		u.sub.log.Warn("consumer: cannot renew a queue, so a policy with expires could delete it", "name", queue, "error", err)
 	}
-	for range queues {
-		err = errors.Join(err, <-errs)
+}
+
+func (u *upkeep) connect(ctx context.Context) (*rabbit.Conn, error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.conn == nil || u.conn.IsClosed() {
+		conn, err := u.sub.dialer.Named("upkeep").Dial(ctx)
+		if err != nil {
+			return nil, err
+		}
+		u.conn = conn
 	}
-	return err
+	return u.conn, nil
 }
 
 // renew reads from a queue, which is the only thing that renews a quorum queue.
 // Handing the message back would spend its delivery limit, so it is copied on.
-func (s *subscription) renew(ctx context.Context, conn *rabbit.Conn, queue string) error {
-	err := conn.WithChannel(ctx, func(ch *amqp.Channel) error {
-		unread, err := isUnread(ch, queue)
+func (u *upkeep) renew(ctx context.Context, queue string) error {
+	s := u.sub
+	conn, err := u.connect(ctx)
+	if err != nil {
+		return err
+	}
+	return conn.WithChannel(ctx, func(ch *amqp.Channel) error {
+		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
 		keepsOrder := queue == s.name() && (s.config.Ordered || s.main.singleActive() || s.mainUnknown)
-		if err != nil || !unread || keepsOrder {
+		if err != nil || state.Consumers > 0 || keepsOrder || queue == s.Dead() && isBeingWalked(ch, state) {
 			return err
 		}
 		d, found, err := ch.Get(queue, false)
@@ -83,28 +118,20 @@ func (s *subscription) renew(ctx context.Context, conn *rabbit.Conn, queue strin
 		}
 		return d.Ack(false)
 	})
-	if err != nil {
-		return fmt.Errorf("%q: %w", queue, err)
-	}
-	return nil
 }
 
-// isUnread reports whether nobody else reads a queue. dedupctl does so in short
-// steps, and would miss a message that was moved under it.
-func isUnread(ch *amqp.Channel, queue string) (bool, error) {
-	most := 0
-	for range readerChecks {
-		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-		if err != nil || state.Consumers > 0 || state.Messages < most {
-			return false, err
-		}
-		if state.Messages == 0 {
-			break
-		}
-		most = state.Messages
+// isBeingWalked reports whether somebody else is reading a dead queue. dedupctl
+// does so in short steps, and would miss a message that was moved under it.
+func isBeingWalked(ch *amqp.Channel, before amqp.Queue) bool {
+	for i := 0; i < readerChecks && before.Messages > 0; i++ {
 		time.Sleep(readerCheckGap)
+		state, err := ch.QueueDeclarePassive(before.Name, true, false, false, false, nil)
+		if err == nil && (state.Consumers > 0 || state.Messages < before.Messages) {
+			return true
+		}
+		before = state
 	}
-	return true, nil
+	return false
 }
 
 // copyOn copies a message that was read from queue to where it should be now.
@@ -113,14 +140,19 @@ func (s *subscription) copyOn(ctx context.Context, d amqp.Delivery, queue string
 		return s.copier.deliver(ctx, ctx, rabbit.BareCopy(&d, queue))
 	}
 	var history rabbit.History
-	if queue != s.name() {
+	if queue == s.name() {
+		rabbit.RestoreReplayed(&d)
+	} else {
 		history = s.Restore(&d)
+	}
+	if d.Redelivered {
+		history = policy.CountReturn(history, map[string]policy.Source{s.Due(): policy.FromDue, s.Suspect(): policy.FromSuspect}[queue])
 	}
 	now := time.Now()
 	if history.Due.IsZero() { // A copy without a due time is due when it leaves its wait queue.
 		history.Due = now.Add(s.waitOf(queue))
 	}
-	_, err := s.copier.copy(ctx, ctx, d, policy.Decision{Action: policy.Wait, History: history}, now)
+	_, err := s.copier.copy(ctx, ctx, order{delivery: d, decision: policy.Decision{Action: policy.Wait, History: history}, now: now, mayPark: true})
 	return err
 }
 
@@ -140,14 +172,15 @@ func (s *subscription) deleteTemporaryHelpers() {
 	if exists, err := s.main.find(ctx, conn); exists || err != nil {
 		return
 	}
+	names := slices.DeleteFunc(s.helperNames(), func(name string) bool { return name == s.Dead() })
 	_ = conn.WithChannel(ctx, func(ch *amqp.Channel) error {
-		for _, name := range s.helperNames() {
+		for _, name := range names {
 			state, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
 			if err != nil || state.Messages+state.Consumers > 0 {
 				return err
 			}
 		}
-		for _, name := range s.helperNames() {
+		for _, name := range names {
 			if _, err := ch.QueueDelete(name, false, false, false); err != nil {
 				return err
 			}

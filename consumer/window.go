@@ -34,7 +34,7 @@ type window struct {
 }
 
 func newWindow(concurrency, prefetch, base int) window {
-	steps := []int{concurrency, 2 * concurrency, prefetch}
+	steps := []int{base, concurrency, 2 * concurrency, prefetch}
 	for step := 1; step < concurrency; step *= 4 {
 		steps = append(steps, step)
 	}
@@ -57,11 +57,13 @@ func (w *window) wanted(d demand) int {
 	if d.runTime > 0 {
 		want *= 1 + float64(lookahead)/float64(d.runTime)
 	}
-	want = max(want, float64(w.base))
 	if d.rate > 0 {
 		// Steps are up to four times apart, and the one below must still keep the rate up.
 		want = min(want, 1+4*d.rate*(d.runTime+lookahead).Seconds())
 	}
+	// Going below the base replaces the first consumer, which hands a single active
+	// consumer over. Only memory is worth that.
+	want = max(want, float64(w.base))
 	if w.meanSize > 0 {
 		want = min(want, float64(d.room/w.meanSize))
 	}

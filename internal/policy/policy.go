@@ -114,20 +114,15 @@ func (s Settings) OnArrival(h rabbit.History, a Arrival) Decision {
 		}
 		return Decision{Action: Run, History: h}
 	}
-	// A graceful stop returns messages to the main queue too, so that proves
-	// nothing. It happens once at most, as the message is then copied.
-	if a.Redelivered && a.Source != FromMain && !a.Survived {
-		h.Returns++
-		if a.Source == FromSuspect {
-			h.Crashes++
-		}
+	if a.Redelivered && !a.Survived {
+		h = CountReturn(h, a.Source)
 	}
 	early, isolated := h.Due.After(a.Now), a.Source == FromSuspect && !a.Redelivered
 	action := Run
 	switch {
 	case h.Crashes >= maxCrashes:
 		return Parked(h, ErrCrashes, a.Now)
-	case early && h.LookEvery == 0:
+	case early && !lookIsDue(h, a.Now):
 		action = Wait
 	case isolated && a.Trusting && h.Crashes == 0 && h.Pardons < maxPardons:
 		// Most suspects were only bystanders, and one at a time they would take hours.
@@ -142,6 +137,20 @@ func (s Settings) OnArrival(h rabbit.History, a Arrival) Decision {
 		action = Look
 	}
 	return Decision{Action: action, History: h}
+}
+
+// CountReturn adds to h that its message came back unacked from source.
+//
+// A graceful stop returns messages to the main queue too, so that proves nothing.
+// It happens once at most, as the message is then copied.
+func CountReturn(h rabbit.History, source Source) rabbit.History {
+	if source != FromMain {
+		h.Returns++
+	}
+	if source == FromSuspect {
+		h.Crashes++
+	}
+	return h
 }
 
 // Result is how a delivery's pass through the handler ended.
@@ -164,6 +173,7 @@ func (s Settings) OnVerdict(h rabbit.History, r Result) Decision {
 	case verdict.Kind == dedup.VerdictDone:
 		return Decision{Action: Ack, History: h}
 	case r.Looked:
+		h.LookedAt = r.Now
 		return Decision{Action: Wait, History: h}
 	}
 	if r.Source == FromSuspect && !verdict.Refusal {
@@ -198,9 +208,10 @@ func (s Settings) wait(h rabbit.History, r Result, delay time.Duration, outcome 
 	h.Due = r.Now.Add(delay)
 	// A duplicate may do the work meanwhile. In a long wait, its record would be
 	// gone by the time this copy is due.
-	h.LookEvery = 0
+	h.LookEvery, h.LookedAt = 0, time.Time{}
 	if half := r.Retention / 2; half > 0 && delay > half {
 		h.LookEvery = min(max(half, ShortestWait), maxLookEvery)
+		h.LookedAt = r.Now
 	}
 	return Decision{Action: Wait, History: h, Outcome: outcome, Delay: delay, Err: r.Err}
 }

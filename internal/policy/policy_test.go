@@ -3,6 +3,7 @@ package policy_test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -53,8 +54,8 @@ func TestOnVerdict(t *testing.T) {
 		"Defer with no attempts left":  {policy.Settings{}, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour)}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Hour)}},
 		"a busy key":                   {settings, history{}, policy.Result{Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Second)}},
 		"a wait within the retention":  {settings, history{LookEvery: 1}, policy.Result{Err: dedup.Defer(errBoom, time.Hour), Retention: 2 * time.Hour}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Hour)}},
-		"a wait past the retention":    {settings, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour), Retention: time.Hour}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Hour), LookEvery: 30 * time.Minute}},
-		"a look that finds nothing":    {settings, history{Due: now.Add(time.Hour)}, policy.Result{Err: dedup.Permanent(errBoom), Looked: true}, policy.Wait, "", history{Due: now.Add(time.Hour)}},
+		"a wait past the retention":    {settings, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour), Retention: time.Hour}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Hour), LookEvery: 30 * time.Minute, LookedAt: now}},
+		"a look that finds nothing":    {settings, history{Due: now.Add(time.Hour)}, policy.Result{Err: dedup.Permanent(errBoom), Looked: true}, policy.Wait, "", history{Due: now.Add(time.Hour), LookedAt: now}},
 		"a look that finds it done":    {settings, history{}, policy.Result{Looked: true}, policy.Ack, "", history{}},
 		"a suspect that ran":           {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.Defer(errBoom, 0)}, policy.Wait, dedup.Deferred, history{Returns: 1, Due: now}},
 		"a suspect that could not run": {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred, history{Returns: 5, Due: now.Add(time.Second)}},
@@ -111,23 +112,32 @@ func TestOnArrival(t *testing.T) {
 }
 
 func TestHopsAreNeverEarlyAndUnderASecondLate(t *testing.T) {
+	const renewal = 10 * time.Second
 	waits := append([]time.Duration{10 * time.Millisecond, policy.ShortestWait, 5 * time.Second}, policy.LongWaits()...)
 	seeded.Check(t, func(t *rapid.T) {
 		delay := time.Duration(rapid.Int64Range(0, int64(30*24*time.Hour)).Draw(t, "delay"))
 		retention := rapid.SampledFrom([]time.Duration{0, time.Hour, 24 * time.Hour}).Draw(t, "retention")
 		h := settings.OnVerdict(history{}, policy.Result{Err: dedup.Defer(errBoom, delay), Retention: retention, Now: now}).History
+		renewed := delay < 48*time.Hour && rapid.Bool().Draw(t, "renewed")
 		clock, looked := now, now
 		for hops := 0; ; hops++ {
 			hop := policy.NextHop(waits, h, clock)
-			assert.Contains(t, append(waits, 0), hop)
+			if hop != 0 && !slices.Contains(waits, hop) {
+				t.Fatalf("no queue holds a copy for %v", hop)
+			}
+			if hop > renewal && renewed { // It is the only one in its queue, and upkeep copies it on.
+				clock = clock.Add(renewal)
+				continue
+			}
 			clock = clock.Add(hop)
 			action := settings.OnArrival(h, policy.Arrival{Source: policy.FromDue, Now: clock}).Action
 			if action != policy.Wait {
 				assert.True(t, retention == 0 || clock.Sub(looked) < retention, "a duplicate's record may have come and gone")
 				looked = clock
+				h = settings.OnVerdict(h, policy.Result{Err: errBoom, Looked: true, Now: clock}).History
 			}
 			if action == policy.Run {
-				assert.True(t, retention == time.Hour || hops < 200, fmt.Sprint(hops, " hops"))
+				assert.True(t, retention == time.Hour || renewed || hops < 200, fmt.Sprint(hops, " hops"))
 				break
 			}
 		}

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
 
 // The headers that a retried or parked copy gains, described in
@@ -22,6 +24,7 @@ const (
 	headerFailedAt   = headerPrefix + "failed-at"
 	headerDue        = headerPrefix + "due"
 	headerLookEvery  = headerPrefix + "look-every"
+	headerLookedAt   = headerPrefix + "looked-at"
 	headerParkedAt   = headerPrefix + "parked-at"
 	headerExchange   = headerPrefix + "exchange"
 	headerRoutingKey = headerPrefix + "routing-key"
@@ -74,6 +77,7 @@ type History struct {
 	FailedAt  time.Time     // when its first failed run began
 	Due       time.Time     // it must not run before
 	LookEvery time.Duration // how often it looks at its key until then; zero for never
+	LookedAt  time.Time     // when it last did
 }
 
 // Copy returns d, with its history and its original route, addressed to queue.
@@ -93,6 +97,7 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 	out.noteNumber(headerFailedAt, h.FailedAt.UnixMilli())
 	out.noteNumber(headerDue, h.Due.Add(time.Millisecond-1).UnixMilli()) // Rounding down would make it early.
 	out.noteNumber(headerLookEvery, h.LookEvery.Milliseconds())
+	out.noteNumber(headerLookedAt, h.LookedAt.UnixMilli())
 	return out
 }
 
@@ -104,7 +109,7 @@ func BareCopy(d *amqp.Delivery, queue string) *Outgoing {
 // FreshCopy returns a parked message addressed to queue, without its history.
 func FreshCopy(d *amqp.Delivery, queue string) *Outgoing {
 	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt,
-		headerPardons, headerFailedAt, headerDue, headerLookEvery}
+		headerPardons, headerFailedAt, headerDue, headerLookEvery, headerLookedAt}
 	return copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
 }
 
@@ -122,7 +127,7 @@ func copyOf(d *amqp.Delivery, queue string, omit func(header string) bool) *Outg
 		switch {
 		case name == "CC":
 			out.Headers[headerCC] = value
-		case name != "BCC" && name != DeliveryCount && name != "x-acquired-count" && !omit(name):
+		case !droppedFromCopies(name) && !omit(name):
 			out.Headers[name] = value
 		}
 	}
@@ -169,17 +174,57 @@ func (q Queues) Restore(d *amqp.Delivery) History {
 	h := History{
 		Attempts: count(headerAttempts), Returns: count(headerReturns), Crashes: count(headerCrashes), Reason: take(headerReason),
 		Pardons: count(headerPardons), FailedAt: instant(headerFailedAt), Due: instant(headerDue),
-		LookEvery: time.Duration(count(headerLookEvery)) * time.Millisecond,
+		LookEvery: time.Duration(count(headerLookEvery)) * time.Millisecond, LookedAt: instant(headerLookedAt),
 	}
 	h.ParkedAt, _ = time.Parse(time.RFC3339, take(headerParkedAt))
-	d.Exchange, d.RoutingKey = take(headerExchange), take(headerRoutingKey)
-	d.Expiration, d.UserId = take(headerExpiration), take(headerUserID)
+	restoreRoute(d)
+	q.forgetDelays(d.Headers)
+	return h
+}
+
+// RestoreReplayed reverses [FreshCopy], if that made d.
+func RestoreReplayed(d *amqp.Delivery) {
+	_, routed := d.Headers[headerRoutingKey]
+	_, exchanged := d.Headers[headerExchange]
+	if d.Exchange == "" && (routed || exchanged) {
+		d.Headers = maps.Clone(d.Headers)
+		restoreRoute(d)
+	}
+}
+
+// restoreRoute moves back what a copy keeps in headers, which d must not share.
+func restoreRoute(d *amqp.Delivery) {
+	for header, field := range map[string]*string{
+		headerExchange: &d.Exchange, headerRoutingKey: &d.RoutingKey, headerExpiration: &d.Expiration, headerUserID: &d.UserId,
+	} {
+		*field = Text(d.Headers[header])
+		delete(d.Headers, header)
+	}
 	if cc, ok := d.Headers[headerCC]; ok {
 		d.Headers["CC"] = cc
 		delete(d.Headers, headerCC)
 	}
-	q.forgetDelays(d.Headers)
-	return h
+}
+
+// IdentityOf returns a hash of what the producer sent, which is the same for every
+// delivery and restored copy of one message. It is not stored.
+func IdentityOf(d *amqp.Delivery) string {
+	parts := []string{d.MessageId, d.CorrelationId, d.Type, string(d.Body)}
+	for _, name := range slices.Sorted(maps.Keys(d.Headers)) {
+		if !droppedFromCopies(name) && !IsDeathHeader(name) && !strings.HasPrefix(name, headerPrefix) {
+			parts = append(parts, name, Text(d.Headers[name]))
+		}
+	}
+	return stableid.UUID(parts...)
+}
+
+// IsDeathHeader reports whether the broker writes this header when it dead-letters a message.
+func IsDeathHeader(name string) bool {
+	return name == deaths || strings.HasPrefix(name, "x-first-death-") || strings.HasPrefix(name, "x-last-death-")
+}
+
+func droppedFromCopies(name string) bool {
+	return name == "BCC" || name == DeliveryCount || name == "x-acquired-count"
 }
 
 // forgetDelays removes what the broker wrote when the message left a delay queue.

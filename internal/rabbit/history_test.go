@@ -38,10 +38,11 @@ func TestGoldenCopy(t *testing.T) {
 func TestGoldenWaitingCopy(t *testing.T) {
 	history := rabbit.History{
 		Attempts: 1, Pardons: 2, FailedAt: time.UnixMilli(1798859045000), Due: time.UnixMilli(1801451045001), LookEvery: 12 * time.Hour,
+		LookedAt: time.UnixMilli(1798859046000),
 	}
 	golden := amqp.Table{
 		"x-dedup-attempts": "1", "x-dedup-pardons": "2", "x-dedup-failed-at": "1798859045000",
-		"x-dedup-due": "1801451045001", "x-dedup-look-every": "43200000",
+		"x-dedup-due": "1801451045001", "x-dedup-look-every": "43200000", "x-dedup-looked-at": "1798859046000",
 	}
 	assert.Equal(t, golden, rabbit.Copy(&amqp.Delivery{}, history, "q.dedup.wait.6h0m0s").Headers)
 	stored := amqp.Delivery{Headers: golden}
