@@ -256,16 +256,21 @@ func TestCredentialsAreFetchedAtEachConnect(t *testing.T) {
 }
 
 // The permissions are those in docs/queues.md.
-func TestQueuesManagedOutsideNeedNoConfigureRight(t *testing.T) {
+func TestDocumentedPermissionsAreEnough(t *testing.T) {
+	page, err := os.ReadFile(filepath.Join(testenv.Root(), "docs", "queues.md"))
+	require.NoError(t, err)
+	commands := regexp.MustCompile(`set_permissions billing '(.*)' '(.*)' '(.*)'`).FindAllStringSubmatch(string(page), -1)
+	require.Len(t, commands, 2)
+	t.Run("queues managed outside", func(t *testing.T) { runWithPermissions(t, commands[0][1:], true) })
+	t.Run("the user declares them", func(t *testing.T) { runWithPermissions(t, commands[1][1:], false) })
+}
+
+func runWithPermissions(t *testing.T, permissions []string, imported bool) {
 	r := newRig(t, dedup.Config{})
 	broker().Ctl("add_vhost", r.queue)
 	broker().Ctl("add_user", r.queue, "p")
 	broker().Ctl("set_permissions", "-p", r.queue, "guest", ".*", ".*", ".*")
-	page, err := os.ReadFile(filepath.Join(testenv.Root(), "docs", "queues.md"))
-	require.NoError(t, err)
-	permissions := regexp.MustCompile(`set_permissions billing '(.*)' '(.*)' '(.*)'`).FindStringSubmatch(string(page))
-	require.Len(t, permissions, 4)
-	broker().Ctl(append([]string{"set_permissions", "-p", r.queue, r.queue}, permissions[1:]...)...)
+	broker().Ctl(append([]string{"set_permissions", "-p", r.queue, r.queue}, permissions...)...)
 
 	c := r.consumer(consumer.Config{URL: fmt.Sprintf("amqp://%s:p@%s/%[1]s", r.queue, broker().Addr), RetryDelays: quickly})
 	c.HandleQueue(consumer.Queue{Name: "orders", Bindings: []consumer.Binding{{Exchange: "shop", Key: "order.*"}}}, func(msg *message.Message) error {
@@ -274,17 +279,9 @@ func TestQueuesManagedOutsideNeedNoConfigureRight(t *testing.T) {
 		}
 		return r.effect(msg)
 	})
-	definitions, err := c.Definitions()
-	require.NoError(t, err)
-	file := filepath.Join(t.TempDir(), "definitions.json")
-	require.NoError(t, os.WriteFile(file, definitions, 0o600))
-	broker().Ctl("import_definitions", file)
-	testenv.Await(t, time.Minute, "the import", func() error {
-		if bindings := broker().Ctl("list_bindings", "-p", r.queue); !regexp.MustCompile(`shop.*order\.\*`).MatchString(bindings) {
-			return errors.New(bindings)
-		}
-		return nil
-	})
+	if imported {
+		r.importDefinitions(c)
+	}
 
 	stop := testenv.Start(t, c)
 	conn, err := amqp.Dial(broker().URL() + r.queue)
@@ -300,6 +297,21 @@ func TestQueuesManagedOutsideNeedNoConfigureRight(t *testing.T) {
 	require.NoError(t, c.Health())
 	require.NoError(t, stop())
 	assert.NotRegexp(t, "REFUSED|cannot|missing", r.Log.String())
+}
+
+func (r *rig) importDefinitions(c *consumer.Consumer) {
+	t := r.t
+	definitions, err := c.Definitions()
+	require.NoError(t, err)
+	file := filepath.Join(t.TempDir(), "definitions.json")
+	require.NoError(t, os.WriteFile(file, definitions, 0o600))
+	broker().Ctl("import_definitions", file)
+	testenv.Await(t, time.Minute, "the import", func() error {
+		if bindings := broker().Ctl("list_bindings", "-p", r.queue); !regexp.MustCompile(`shop.*order\.\*`).MatchString(bindings) {
+			return errors.New(bindings)
+		}
+		return nil
+	})
 }
 
 func TestQueueOfOursCanBeSharedWithThoseWhoDeclareIt(t *testing.T) {

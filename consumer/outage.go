@@ -3,7 +3,6 @@ package consumer
 import (
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,6 +25,10 @@ const (
 	firstCopyProbes = 250
 )
 
+// heldGrace is how long after the last held message was due an outage is still
+// reported. If none has failed again by then, another replica has handled them.
+const heldGrace = 15 * time.Second
+
 // outage tells a dependency that is down from messages that are bad.
 //
 // A message that fails on although another has succeeded since it first failed is
@@ -33,28 +36,22 @@ const (
 // be parked once a healthy one has got through.
 type outage struct {
 	disabled bool
-	// quiet is how long without a failure shows that no message is being held.
-	quiet time.Duration
-	log   *slog.Logger
+	log      *slog.Logger
 
 	lastSuccess atomic.Int64 // when that run began, in Unix nanoseconds
 	suspected   atomic.Bool  // whether failing holds anything
 	limiters    atomic.Pointer[[policy.FromSuspect + 1]*rate.Limiter]
 
-	mu          sync.Mutex
-	failing     map[string]struct{}
-	lastErr     error
-	lastFailure time.Time
+	mu        sync.Mutex
+	failing   map[string]struct{}
+	lastErr   error
+	heldUntil time.Time // when the last of the held messages is due
 }
 
 // newOutage returns a detector that never fires if the queue has no retries, or
 // is ordered and so has only one message to judge by.
 func newOutage(config Config, log *slog.Logger) *outage {
-	o := &outage{disabled: config.IgnoreOutages || config.Ordered || len(config.RetryDelays) == 0, log: log, failing: map[string]struct{}{}}
-	if !o.disabled {
-		o.quiet = slices.Max(config.RetryDelays) + time.Minute
-	}
-	return o
+	return &outage{disabled: config.IgnoreOutages || config.Ordered || len(config.RetryDelays) == 0, log: log, failing: map[string]struct{}{}}
 }
 
 // probes returns what paces the jobs from source, or nil outside an outage.
@@ -101,7 +98,6 @@ func (o *outage) failed(j *job, err error) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.lastErr = err
-	o.lastFailure = time.Now()
 	if o.limiters.Load() != nil {
 		return true
 	}
@@ -122,11 +118,20 @@ func (o *outage) failed(j *job, err error) bool {
 	return true
 }
 
+// held notes a message that the outage has put off until due.
+func (o *outage) held(due time.Time) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if due.After(o.heldUntil) {
+		o.heldUntil = due
+	}
+}
+
 // problem describes the outage, if messages are being held for one.
 func (o *outage) problem() error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.limiters.Load() == nil || time.Since(o.lastFailure) > o.quiet {
+	if o.limiters.Load() == nil || time.Since(o.heldUntil) > heldGrace {
 		return nil
 	}
 	return fmt.Errorf("%w: many messages fail and none succeeds, so they are held; the latest error is: %s", ErrOutage, o.lastErr.Error())

@@ -125,11 +125,11 @@ func (s *session) serve() {
 		s.end(err)
 	}
 	if s.stopping.Err() == nil {
-		s.sub.health.setBroker(nil)
-		s.sub.reportStart(nil)
-		if s.resumed {
+		if s.resumed && !errors.Is(s.sub.health.broker(), errResuming) {
 			s.sub.log.Info("consumer: connected to RabbitMQ again")
 		}
+		s.sub.health.setBroker(nil)
+		s.sub.reportStart(nil)
 	}
 	ticker := time.NewTicker(adjustEvery)
 	defer ticker.Stop()

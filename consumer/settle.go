@@ -38,6 +38,9 @@ func (s *subscription) settle(j *job, result invoke.Result) {
 	decision := s.policy.OnVerdict(j.history, policy.Result{
 		Source: j.lane.source, Err: result.Err, Looked: j.looking, Outage: outage, Retention: result.Retention, Started: j.started, Now: now,
 	})
+	if outage {
+		s.outage.held(now.Add(decision.Delay))
+	}
 	switch {
 	case decision.Action == policy.Ack:
 		j.ack()

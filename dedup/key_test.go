@@ -187,7 +187,7 @@ func TestKeyFromHeaderIgnoresCase(t *testing.T) {
 		"a":   {"Order-Id": "a"},
 		"b":   {"Order-Id": "a", "order-id": "b", "ORDER-ID": "c"},
 		"c":   {"Order-Id": "c", "ORDER-ID": "c"},
-		" D ": {"Order-Id": " D "},
+		" D ": {"Order-Id": " D "}, //nolint:gocritic // The spaces are part of the key.
 	} {
 		key, err := keyOf(headers)
 		assert.NoError(t, err)

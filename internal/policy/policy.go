@@ -205,7 +205,10 @@ func (s Settings) wait(h rabbit.History, r Result, delay time.Duration, outcome 
 	if s.InPlace(r.Source) && delay > MaxWaitInPlace {
 		return Parked(h, fmt.Errorf("an ordered message may wait for %v, not %v: %w", MaxWaitInPlace, delay, r.Err), r.Now)
 	}
-	h.Due = r.Now.Add(delay)
+	h.Due = time.Time{} // A due time is rounded up, so with no delay it would be early.
+	if delay > 0 {
+		h.Due = r.Now.Add(delay)
+	}
 	// A duplicate may do the work meanwhile. In a long wait, its record would be
 	// gone by the time this copy is due.
 	h.LookEvery, h.LookedAt = 0, time.Time{}

@@ -57,7 +57,7 @@ func TestOnVerdict(t *testing.T) {
 		"a wait past the retention":    {settings, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour), Retention: time.Hour}, policy.Wait, dedup.Deferred, history{Due: now.Add(time.Hour), LookEvery: 30 * time.Minute, LookedAt: now}},
 		"a look that finds nothing":    {settings, history{Due: now.Add(time.Hour)}, policy.Result{Err: dedup.Permanent(errBoom), Looked: true}, policy.Wait, "", history{Due: now.Add(time.Hour), LookedAt: now}},
 		"a look that finds it done":    {settings, history{}, policy.Result{Looked: true}, policy.Ack, "", history{}},
-		"a suspect that ran":           {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.Defer(errBoom, 0)}, policy.Wait, dedup.Deferred, history{Returns: 1, Due: now}},
+		"a suspect that ran":           {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.Defer(errBoom, 0)}, policy.Wait, dedup.Deferred, history{Returns: 1}},
 		"a suspect that could not run": {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred, history{Returns: 5, Due: now.Add(time.Second)}},
 		"ordered":                      {ordered, history{}, policy.Result{Err: errBoom}, policy.Wait, dedup.Retried, failed(1, time.Second)},
 		"ordered, too long a wait": {ordered, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour)}, policy.Park, dedup.DeadLettered,

@@ -55,6 +55,7 @@ type child struct {
 
 	Lease       time.Duration
 	Work        time.Duration
+	WorkPerMiB  time.Duration
 	Retry       bool   // with the default delays; otherwise one failure parks
 	Outage      string // a file; while it exists handlers fail, and they have three quick retries
 	Concurrency int
@@ -187,7 +188,7 @@ func (c *child) handle(msg *message.Message) error {
 			time.Sleep(50 * time.Millisecond)
 		}
 	}
-	time.Sleep(c.Work)
+	time.Sleep(c.Work + time.Duration(len(msg.Payload)>>20)*c.WorkPerMiB)
 	if err := msg.Context().Err(); err != nil {
 		return err
 	}

@@ -45,7 +45,7 @@ func TestLargeMessagesStayWithinMemory(t *testing.T) {
 	for name, warmUp := range map[string]int{"from the start": 0, "after small ones have widened the window": 3000} {
 		t.Run(name, func(t *testing.T) {
 			c, j := newChild(t)
-			c.WatchHeap, c.Work, c.Lease = true, 20*time.Millisecond, 0
+			c.WatchHeap, c.WorkPerMiB, c.Lease = true, 400*time.Millisecond, 0
 			broker().Declare(t, c.Queue, testenv.Quorum())
 			orders, body := testenv.Orders(warmUp+300, 1), bytes.Repeat([]byte("x"), 1536<<10)
 			for i := range orders[warmUp:] {
