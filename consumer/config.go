@@ -50,7 +50,7 @@ type Config struct {
 	// the start, and while handlers are slow. Default 4 × Concurrency.
 	Prefetch int
 	// PrefetchBytes is about the most bytes of a queue's messages that are in hand.
-	// One message is always taken, however large. Default 32 MiB.
+	// One message is always taken, however large. Default 16 MiB.
 	PrefetchBytes int
 	// RateLimit is the most deliveries a second that this process handles, for
 	// each queue. Default no limit.
@@ -123,7 +123,7 @@ const (
 func (c Config) withDefaults() Config {
 	c.Concurrency = cmp.Or(c.Concurrency, 64)
 	c.DrainTimeout = cmp.Or(c.DrainTimeout, 25*time.Second)
-	c.PrefetchBytes = cmp.Or(c.PrefetchBytes, 32<<20)
+	c.PrefetchBytes = cmp.Or(c.PrefetchBytes, 16<<20)
 	c.Logger = usercode.Logger(c.Logger)
 	c.RetryDelays = policy.Schedule(c.RetryDelays)
 	if c.Marshaler == nil {

@@ -197,6 +197,7 @@ func (s *session) adjust() error {
 		if wanted {
 			d := s.sub.scheduler.demand(l.source)
 			d.room = s.sub.roomFor(l.source)
+			d.used = int(s.sub.bytes[l.source].Load())
 			err = l.adjust(d)
 		} else {
 			err = l.close()

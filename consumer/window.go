@@ -7,7 +7,7 @@ import (
 
 const (
 	// widenAfter is how long a full window must last before the next step.
-	widenAfter = 100 * time.Millisecond
+	widenAfter = 40 * time.Millisecond
 	// lookahead is how much work is taken beyond what is running. More would only
 	// keep messages from other replicas.
 	lookahead = 250 * time.Millisecond
@@ -34,8 +34,8 @@ type window struct {
 }
 
 func newWindow(concurrency, prefetch, base int) window {
-	steps := []int{base, concurrency, 2 * concurrency, prefetch}
-	for step := 1; step < concurrency; step *= 4 {
+	steps := []int{1, base, concurrency, 2 * concurrency, prefetch}
+	for step := 4; step < concurrency; step *= 2 {
 		steps = append(steps, step)
 	}
 	steps = slices.DeleteFunc(steps, func(step int) bool { return step > prefetch })
@@ -49,6 +49,7 @@ type demand struct {
 	runTime     time.Duration // of recent messages; zero if none has run
 	rate        float64       // the most starts a second that are allowed; zero for any
 	room        int           // bytes that this window may fill
+	used        int           // of those, the bytes in hand
 }
 
 // wanted returns the width that d calls for.
@@ -65,7 +66,8 @@ func (w *window) wanted(d demand) int {
 	// consumer over. Only memory is worth that.
 	want = max(want, float64(w.base))
 	if w.meanSize > 0 {
-		want = min(want, float64(d.room/w.meanSize))
+		// Messages of cancelled consumers may still be in hand, so a step must also fit beside them.
+		want = min(want, float64(d.room/w.meanSize), float64(w.width+max(d.room-d.used, 0)/w.meanSize))
 	}
 	return int(min(want, maxPrefetch))
 }
@@ -137,7 +139,8 @@ func (w *window) overflow(size, room int) bool {
 	if w.width <= fits {
 		return false
 	}
-	w.squeeze = fits
+	// What is in hand fills the room, so it starts again from its base if it can.
+	w.squeeze = min(fits, w.base)
 	w.meanSize = max(w.meanSize, size)
 	return true
 }

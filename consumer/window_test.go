@@ -14,12 +14,12 @@ func TestWindowWidensWithDemandUpToWhatIsWanted(t *testing.T) {
 		size   int
 		widths []int
 	}{
-		"quick handlers":    {demand{runTime: time.Millisecond}, 100, []int{1, 4, 16, 64, 128, 256}},
-		"slow handlers":     {demand{runTime: 2 * time.Second}, 100, []int{1, 4, 16, 64}},
-		"none has ended":    {demand{}, 100, []int{1, 4, 16, 64}},
-		"large messages":    {demand{runTime: time.Millisecond}, 1536 << 10, []int{1, 4, 16}},
+		"quick handlers":    {demand{runTime: time.Millisecond}, 100, []int{1, 4, 8, 16, 32, 64, 128, 256}},
+		"slow handlers":     {demand{runTime: 2 * time.Second}, 100, []int{1, 4, 8, 16, 32, 64}},
+		"none has ended":    {demand{}, 100, []int{1, 4, 8, 16, 32, 64}},
+		"large messages":    {demand{runTime: time.Millisecond}, 1536 << 10, []int{1, 4, 8, 16}},
 		"one past the room": {demand{runTime: time.Millisecond}, 2 * room, []int{1}},
-		"a rate limit":      {demand{runTime: time.Millisecond, rate: 10}, 100, []int{1, 4}},
+		"a rate limit":      {demand{runTime: time.Millisecond, rate: 10}, 100, []int{1, 4, 8}},
 	} {
 		test.demand.concurrency, test.demand.room = 64, room
 		w, now := newWindow(64, 256, 1), time.Now()
@@ -44,7 +44,7 @@ func TestWindowWidensWithDemandUpToWhatIsWanted(t *testing.T) {
 }
 
 func TestWindowNarrowsAtOnceOnOverflow(t *testing.T) {
-	for base, want := range map[int][]int{1: {1, 3, 12}, 256: {16}} {
+	for base, want := range map[int][]int{1: {1}, 256: {16}} {
 		w := newWindow(64, 256, base)
 		w.setWidth(256, time.Now())
 		assert.True(t, w.overflow(1536<<10, 32<<20))
