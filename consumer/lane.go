@@ -45,7 +45,7 @@ func (l *lane) adjust(d demand) error {
 	width := l.window.next(want, now)
 	l.window.setWidth(width, now)
 	l.mayWiden = width < l.window.wider() && l.window.wider() <= want
-	prefetches := l.window.prefetches(width)
+	prefetches := l.window.prefetches()
 	l.mu.Unlock()
 	return l.setConsumers(prefetches)
 }

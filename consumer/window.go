@@ -8,6 +8,8 @@ import (
 const (
 	// widenAfter is how long a full window must last before the next step.
 	widenAfter = 40 * time.Millisecond
+	// sampleSize is how many messages show what sizes to expect.
+	sampleSize = 8
 	// lookahead is how much work is taken beyond what is running. More would only
 	// keep messages from other replicas.
 	lookahead = 250 * time.Millisecond
@@ -25,6 +27,7 @@ type window struct {
 	// consumers might get nothing, as behind a single active consumer.
 	base int
 
+	widths   []int // what it was widened to, by each consumer that it has
 	width    int
 	inHand   int
 	received int // since the width last changed
@@ -81,8 +84,13 @@ func (w *window) next(want int, now time.Time) int {
 	case w.squeeze > 0:
 		return w.stepAtMost(min(w.squeeze, w.width))
 	case want < w.width/2:
+		return w.narrowed(want)
+	case wider > want:
+	case w.received >= max(2*w.width, sampleSize):
+		// Each consumer costs a quorum queue a command for every ack, so a window that
+		// has seen its messages come and go gets to its width in one step.
 		return w.stepAtMost(want)
-	case wider <= want && (full || w.received >= 2*w.width):
+	case full || w.received >= 2*w.width:
 		return wider
 	}
 	return w.width
@@ -99,24 +107,43 @@ func (w *window) stepAtMost(n int) int {
 	return w.steps[max(i-1, 0)]
 }
 
-func (w *window) setWidth(width int, now time.Time) {
-	w.squeeze = 0
-	if width != w.width {
-		w.width = width
-		w.received = 0
-		w.changed = now
+// narrowed returns the widest width within n that only cancelling can reach, if any.
+func (w *window) narrowed(n int) int {
+	for _, width := range slices.Backward(w.widths) {
+		if width <= n {
+			return width
+		}
 	}
+	return w.stepAtMost(n)
 }
 
-// prefetches returns the prefetch of each consumer that makes up a width.
-func (w *window) prefetches(width int) []int {
-	prefetches := []int{min(width, w.base)}
-	below := w.base
-	for _, step := range w.steps {
-		if step > w.base && step <= width {
-			prefetches = append(prefetches, step-below)
-			below = step
+func (w *window) setWidth(width int, now time.Time) {
+	w.squeeze = 0
+	if width == w.width {
+		return
+	}
+	// The first consumer has the whole width up to the base.
+	widths := []int{min(width, w.base)}
+	for _, earlier := range w.widths {
+		if earlier > w.base && earlier < width {
+			widths = append(widths, earlier)
 		}
+	}
+	if width > w.base {
+		widths = append(widths, width)
+	}
+	w.widths = widths
+	w.width = width
+	w.received = 0
+	w.changed = now
+}
+
+// prefetches returns the prefetch of each consumer.
+func (w *window) prefetches() []int {
+	prefetches, below := make([]int, len(w.widths)), 0
+	for i, width := range w.widths {
+		prefetches[i] = width - below
+		below = width
 	}
 	return prefetches
 }

@@ -28,7 +28,7 @@ func TestWindowWidensWithDemandUpToWhatIsWanted(t *testing.T) {
 			w.setWidth(width, now)
 			widths = append(widths, width)
 			sum := 0
-			for _, prefetch := range w.prefetches(width) {
+			for _, prefetch := range w.prefetches() {
 				sum += prefetch
 			}
 			assert.Equal(t, width, sum, name)
@@ -49,8 +49,22 @@ func TestWindowNarrowsAtOnceOnOverflow(t *testing.T) {
 		w.setWidth(256, time.Now())
 		assert.True(t, w.overflow(1536<<10, 32<<20))
 		width := w.next(256, time.Now())
-		assert.Equal(t, want, w.prefetches(width))
 		w.setWidth(width, time.Now())
+		assert.Equal(t, want, w.prefetches())
 		assert.False(t, w.overflow(1536<<10, 32<<20), "what is left over from before is not shed again")
 	}
+}
+
+func TestWindowThatKnowsItsMessagesWidensInOneStep(t *testing.T) {
+	w, now := newWindow(64, 256, 1), time.Now()
+	w.setWidth(1, now)
+	w.setWidth(4, now)
+	for range sampleSize {
+		w.receive(100)
+	}
+	w.setWidth(w.next(1000, now), now)
+	assert.Equal(t, []int{1, 3, 252}, w.prefetches())
+
+	w.setWidth(w.next(70, now), now)
+	assert.Equal(t, []int{1, 3}, w.prefetches(), "handlers have become slow")
 }
