@@ -244,6 +244,13 @@ func (a *attempt) complete(kind record.Kind, payload []byte) (stored bool) {
 
 // record persists a Complete. The Guard remembers it until the store has it.
 func (a *attempt) record(op Op, deadline time.Time) Reply {
+	// With plenty of the lease left, even a call that hangs ends in time to remember
+	// it afterwards. That spares the usual message the bookkeeping.
+	if time.Until(a.lease.expires) > 3*storeTimeout && a.guard.completions.find(op.ID) == nil {
+		if reply := a.guard.batcher.do(op); reply.Applied {
+			return reply
+		}
+	}
 	c := a.guard.completions.add(op)
 	reply := a.persist(op, deadline)
 	if reply.Applied {

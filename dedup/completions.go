@@ -30,12 +30,12 @@ const (
 // does not yet have as done. An attempt that wins a claim looks here before it
 // runs, so such work never runs here again.
 //
-// A completion is added before it is first sent, as its claim can expire while
-// that call hangs. If its attempt gives up on it, it is kept, and stored in the
-// background.
+// A completion is added once its claim might expire before it is stored. If its
+// attempt gives up on it, it is kept, and stored in the background.
 type completions struct {
 	guard  *Guard
 	flight singleflight.Group
+	size   atomic.Int64 // of byID, which is nearly always empty
 	urgent atomic.Int64 // how many are offered before each claim
 
 	mu        sync.Mutex
@@ -70,10 +70,14 @@ func (s *completions) add(op Op) *completion {
 		s.unkeep(s.byID[c.id])
 	}
 	s.byID[c.id] = c
+	s.size.Store(int64(len(s.byID)))
 	return c
 }
 
 func (s *completions) find(id ID) *completion {
+	if s.size.Load() == 0 {
+		return nil
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c := s.byID[id]; c != nil && time.Now().Before(c.expires) {
@@ -89,11 +93,13 @@ func (s *completions) remove(c *completion) {
 	if s.byID[c.id] == c {
 		delete(s.byID, c.id)
 	}
+	s.size.Store(int64(len(s.byID)))
 }
 
 // keep has c stored in the background, if there is room for it.
 func (s *completions) keep(c *completion) {
 	if !s.tryKeep(c) {
+		s.remove(c)
 		s.logLost(1, "there is no room for more")
 	}
 }
@@ -110,7 +116,6 @@ func (s *completions) tryKeep(c *completion) bool {
 		return true // It was stored, replaced or forgotten meanwhile.
 	}
 	if len(s.kept) >= maxKept || s.keptBytes+len(c.data) > maxKeptBytes {
-		delete(s.byID, c.id)
 		return false
 	}
 	s.kept[c] = struct{}{}
