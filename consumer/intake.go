@@ -16,6 +16,48 @@ import (
 // that went back with this process's own connection.
 const ownReturnsWithin = 5 * time.Second
 
+// secureSilence is how long the start waits for a counted message. Another
+// consumer may have got it.
+const secureSilence = time.Second
+
+// open opens the lanes, and returns once the redeliveries at their heads have
+// been copied. No handler runs meanwhile. However a process ends after that, it
+// has added one return at most to any message.
+func (s *session) open() error {
+	s.sub.scheduler.hold()
+	defer s.sub.scheduler.release()
+	for _, l := range s.lanes() {
+		state, err := s.inspect(l.queue)
+		if err != nil {
+			return err
+		}
+		l.backlog = state.Messages
+	}
+	progress, progressed := int64(0), time.Now()
+	for s.stopping.Err() == nil && time.Since(progressed) < secureSilence+copyPatience {
+		if err := s.adjust(); err != nil {
+			return err
+		}
+		delivered, cleared := int64(0), true
+		for _, l := range s.lanes() {
+			count := l.delivered.Load()
+			delivered += count
+			cleared = cleared && (!l.open() || l == s.suspects || l.headCleared.Load() || count >= int64(l.backlog))
+		}
+		if delivered > progress {
+			progress, progressed = delivered, time.Now()
+		}
+		if (cleared || time.Since(progressed) > secureSilence) && s.securing.Load() == 0 {
+			break
+		}
+		time.Sleep(pollEvery)
+	}
+	// The reply shows that the broker has read the acks before it.
+	s.acks.flush()
+	_, err := s.inspect(s.main.queue)
+	return err
+}
+
 // admit asks the policy whether a delivery may run as it is.
 func (s *subscription) admit(j *job) {
 	l, session := j.lane, j.lane.session

@@ -20,12 +20,6 @@ const (
 	// settledAfter is how long a process must have run before it takes suspects,
 	// who would be blamed if it ended.
 	settledAfter = time.Second
-	// secureSilence is how long the start waits for a counted message. Another
-	// consumer may have got it.
-	secureSilence = time.Second
-	// ackLinger is for a busy quorum queue, whose last acks wait in the channel and
-	// would be dropped if it closed at once.
-	ackLinger = 50 * time.Millisecond
 )
 
 var errCancelled = errors.New("the broker cancelled the subscription")
@@ -121,7 +115,7 @@ func (s *session) serve() {
 	// A request to a broker that hangs must not outlast shutdown.
 	defer context.AfterFunc(s.sub.abandoned, func() { time.AfterFunc(abandonAfter, s.conn.Abort) })()
 	defer s.close()
-	if err := s.secure(); err != nil {
+	if err := s.open(); err != nil {
 		s.end(err)
 	}
 	if s.stopping.Err() == nil {
@@ -144,44 +138,6 @@ func (s *session) serve() {
 		}
 	}
 	s.windDown()
-}
-
-// secure opens the lanes, and returns once the redeliveries at their heads have
-// been copied. No handler runs meanwhile. However a process ends after that, it
-// has added one return at most to any message.
-func (s *session) secure() error {
-	s.sub.scheduler.hold()
-	defer s.sub.scheduler.release()
-	for _, l := range s.lanes() {
-		state, err := s.inspect(l.queue)
-		if err != nil {
-			return err
-		}
-		l.backlog = state.Messages
-	}
-	progress, progressed := int64(0), time.Now()
-	for s.stopping.Err() == nil && time.Since(progressed) < secureSilence+copyPatience {
-		if err := s.adjust(); err != nil {
-			return err
-		}
-		delivered, cleared := int64(0), true
-		for _, l := range s.lanes() {
-			count := l.delivered.Load()
-			delivered += count
-			cleared = cleared && (!l.open() || l == s.suspects || l.headCleared.Load() || count >= int64(l.backlog))
-		}
-		if delivered > progress {
-			progress, progressed = delivered, time.Now()
-		}
-		if (cleared || time.Since(progressed) > secureSilence) && s.securing.Load() == 0 {
-			break
-		}
-		time.Sleep(pollEvery)
-	}
-	// The reply shows that the broker has read the acks before it.
-	s.acks.flush()
-	_, err := s.inspect(s.main.queue)
-	return err
 }
 
 // adjust gives each lane its width, and then sends back what did not fit.
@@ -208,57 +164,6 @@ func (s *session) adjust() error {
 	}
 	s.acks.setGather(s.main.width() / 8)
 	return nil
-}
-
-// windDown gives back what has not started, and waits for the rest.
-func (s *session) windDown() {
-	// Cancelling a single active consumer hands over at once. An ordered one keeps
-	// its place until its message is finished, and takes no other meanwhile.
-	ordered := s.sub.config.Ordered
-	if ordered {
-		s.acks.hold(true)
-	} else {
-		s.closeLanes()
-	}
-	for s.alive.Err() == nil && s.sub.abandoned.Err() == nil {
-		s.giveBackWaiting()
-		if s.inHand.Load() == 0 && (ordered || s.intakes.Load() == 0) {
-			break
-		}
-		sleep(s.alive, pollEvery)
-	}
-	// While the ack of a finished message is held, no other can be on its way, so
-	// cancelling is safe and spares the next one a return. Otherwise the channel is
-	// just closed, which returns a message before it hands over.
-	if ordered && s.due == nil && s.acks.waiting() {
-		s.closeLanes()
-	}
-	s.acks.hold(false)
-}
-
-func (s *session) closeLanes() {
-	for _, l := range s.lanes() {
-		if s.alive.Err() != nil {
-			return
-		}
-		if err := l.close(); err != nil {
-			s.end(err)
-		}
-	}
-}
-
-// close sends the acks that are due, and returns every other delivery.
-func (s *session) close() {
-	s.acks.flush()
-	if s.main.delivered.Load() > 0 || s.due != nil && s.due.delivered.Load() > 0 {
-		sleep(s.alive, ackLinger)
-	}
-	s.end(nil)
-	s.conn.Shut(func() { _ = s.ch.Close() })
-	for s.intakes.Load() > 0 {
-		time.Sleep(pollEvery)
-	}
-	s.giveBackWaiting()
 }
 
 // request makes a request on the session's channel.
@@ -293,36 +198,4 @@ func (s *session) consumerEnded() {
 	default:
 	}
 	s.end(errCancelled)
-}
-
-// returnLater has j given back by the session's goroutine.
-func (s *session) returnLater(j *job) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.alive.Err() != nil {
-		j.drop()
-		return
-	}
-	s.returning = append(s.returning, j)
-	s.wake()
-}
-
-func (s *session) takeReturning() []*job {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	returning := s.returning
-	s.returning = nil
-	return returning
-}
-
-func (s *session) giveBack(jobs []*job) {
-	for _, j := range jobs {
-		s.sub.giveBack(j)
-	}
-}
-
-// giveBackWaiting gives back every job that has not started.
-func (s *session) giveBackWaiting() {
-	s.giveBack(s.takeReturning())
-	s.giveBack(s.sub.scheduler.withdraw(s))
 }

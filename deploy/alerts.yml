@@ -22,7 +22,9 @@ groups:
         annotations:
           summary: "Work in {{ $labels.namespace }}/{{ $labels.scope }} keeps waiting"
           description: |
-            Duplicates are waiting for a key that stays claimed, or for the store.
+            Messages are waiting for a key that stays claimed, for the store, or for a
+            dependency that is down; the consumer's Health says which. Handlers that
+            return dedup.Defer count here too.
             Look for a stuck handler: dedup_claims_in_flight that does not fall.
             dedupctl key show says whether a key is claimed; restart the stuck process.
 

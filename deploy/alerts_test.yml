@@ -40,7 +40,9 @@ tests:
             exp_annotations:
               summary: Work in n/slow keeps waiting
               description: &DedupLongWaits |
-                Duplicates are waiting for a key that stays claimed, or for the store.
+                Messages are waiting for a key that stays claimed, for the store, or for a
+                dependency that is down; the consumer's Health says which. Handlers that
+                return dedup.Defer count here too.
                 Look for a stuck handler: dedup_claims_in_flight that does not fall.
                 dedupctl key show says whether a key is claimed; restart the stuck process.
           - exp_labels: {severity: warning, namespace: "n", scope: stuck}
