@@ -23,8 +23,9 @@ const (
 	copyPatience = 1500 * time.Millisecond
 	// shortReason is what is kept of a reason for which the frame has little room.
 	shortReason = 80
-	// countRoom is for the delivery counts that a quorum queue adds.
-	countRoom = 64
+	// countRoom is for the delivery count that a quorum queue adds. Without it, a
+	// copy could not be read again.
+	countRoom = 32
 )
 
 var errSlowCopy = errors.New("the broker has not confirmed a copy; it may be short of memory or disk")
@@ -98,10 +99,9 @@ func (c *copier) candidates(o order) iter.Seq2[policy.Decision, *rabbit.Outgoing
 			h, queue := decision.History, c.destination(decision, now)
 			h.Reason = h.Reason[:min(len(h.Reason), reason)]
 			out := rabbit.Copy(d, h, queue)
+			out.Spare = countRoom
 			if c.waitOf(queue) > 0 {
 				out.Spare = rabbit.DeathRoom(queue)
-			} else if decision.Action != policy.Park {
-				out.Spare = countRoom
 			}
 			return yield(decision, out)
 		}
@@ -121,6 +121,7 @@ func (c *copier) candidates(o order) iter.Seq2[policy.Decision, *rabbit.Outgoing
 		// A message that the broker has grown past the frame cannot be published as it
 		// is. Holding it would end at the delivery limit, so it is parked with less.
 		out := rabbit.BareCopy(d, c.Dead())
+		out.Spare = countRoom
 		for yield(decision, out) && len(out.Headers) > 0 {
 			name := leastNeeded(out.Headers)
 			c.log.Error("consumer: a message is parked without a header that does not fit the frame", "header", name)
