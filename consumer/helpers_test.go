@@ -3,7 +3,6 @@ package consumer_test
 import (
 	"crypto/tls"
 	"errors"
-	"slices"
 	"testing"
 	"time"
 
@@ -15,8 +14,6 @@ import (
 	"github.com/watermilldedup/watermill-dedup/consumer"
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
-	"github.com/watermilldedup/watermill-dedup/internal/policy"
-	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
 
@@ -52,17 +49,7 @@ func newRig(t *testing.T, config dedup.Config) *rig {
 		Guard: testenv.NewGuard(t, redisstore.New(redisServer().Client(t), redisstore.Config{}), config),
 		t:     t, queue: testenv.Name(t),
 	}
-	// With a few hundred quorum queues, RabbitMQ 3.10 stops accepting connections.
-	ch, q := broker().Channel(t), rabbit.Queues(r.queue)
-	t.Cleanup(func() {
-		queues := []string{r.queue, q.Dead(), q.Due(), q.Suspect()}
-		for _, wait := range slices.Concat(quickly, fourRetries[:1], policy.Schedule(), policy.LongWaits()) {
-			queues = append(queues, q.Delay(wait))
-		}
-		for _, queue := range queues {
-			_, _ = ch.QueueDelete(queue, false, false, false)
-		}
-	})
+	broker().DeleteAtEnd(t, r.queue)
 	return r
 }
 

@@ -10,6 +10,9 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/watermilldedup/watermill-dedup/internal/policy"
+	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 // RabbitMQ is a running broker, with the user guest.
@@ -148,6 +151,23 @@ func (r *RabbitMQ) Declare(t TB, queue string, args amqp.Table) {
 	r.with(t, func(ch *amqp.Channel) {
 		_, err := ch.QueueDeclare(queue, true, false, false, false, args)
 		must(t, err)
+	})
+}
+
+// DeleteAtEnd deletes a queue and its usual helpers when t ends. With a few
+// hundred quorum queues, RabbitMQ 3.10 stops accepting connections.
+func (r *RabbitMQ) DeleteAtEnd(t TB, queue string) {
+	q := rabbit.Queues(queue)
+	queues := []string{queue, q.Dead(), q.Due(), q.Suspect(), q.Delay(50 * time.Millisecond), q.Delay(200 * time.Millisecond)}
+	for _, wait := range append(policy.Schedule(), policy.LongWaits()...) {
+		queues = append(queues, q.Delay(wait))
+	}
+	t.Cleanup(func() {
+		r.with(t, func(ch *amqp.Channel) {
+			for _, queue := range queues {
+				_, _ = ch.QueueDelete(queue, false, false, false)
+			}
+		})
 	})
 }
 

@@ -45,7 +45,9 @@ type journal struct {
 // newChild returns settings for a child on the shared servers, and its journal.
 func newChild(t *testing.T) (child, *journal) {
 	j := newJournal(t)
-	return child{AMQP: broker().URL(), Redis: redisServer().Addr, Queue: testenv.Name(t), Journal: j.path, Lease: 2 * time.Second}, j
+	c := child{AMQP: broker().URL(), Redis: redisServer().Addr, Queue: testenv.Name(t), Journal: j.path, Lease: 2 * time.Second}
+	broker().DeleteAtEnd(t, c.Queue)
+	return c, j
 }
 
 func newJournal(t *testing.T) *journal {

@@ -46,6 +46,7 @@ func startService(t *testing.T, set setting) *service {
 		set.urls = []string{broker().URL()}
 	}
 	s := &service{t: t, queue: testenv.Name(t)}
+	broker().DeleteAtEnd(t, s.queue)
 	if set.client == nil {
 		set.client = redisServer().Client(t)
 	}
