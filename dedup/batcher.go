@@ -15,12 +15,21 @@ const (
 	maxSenders   = 32              // store calls outstanding, counting those that timed out and hang
 	maxBatchOps  = 512
 	maxBatchData = 2 << 20
-	// maxInFlight is how many batches the store is given at once. Fewer would leave
-	// a distant store idle, and more would make the batches smaller.
-	maxInFlight = 8
 	// directAfter is how many operations in a row must have met no other before
 	// their callers call the store themselves.
 	directAfter = 4
+)
+
+// Two batches in flight let the client and the store work at once. More would only
+// make the batches smaller, unless the store is so far away that both would sit idle.
+const (
+	nearInFlight, farInFlight = 2, 8
+	farAway                   = 500 * time.Microsecond
+	// hangingAfter is when the batches that are out should no longer hold up the next.
+	hangingAfter = 100 * time.Millisecond
+	// roundTripFade is the share by which the estimate of the round trip grows with
+	// each slower batch, so that one quick batch is soon forgotten.
+	roundTripFade = 1024
 )
 
 var (
@@ -28,8 +37,8 @@ var (
 	errNoAnswerYet  = fmt.Errorf("%w: it had not answered", ErrUnavailable)
 )
 
-// batcher gathers operations without a timer: one goes out at once if fewer than
-// maxInFlight batches are out, and they pile up only while that many are.
+// batcher gathers operations without a timer: one goes out at once unless the store
+// has its fill of batches, and they pile up only then.
 //
 // A store may ignore its context, so a sender goroutine calls it. A batch is
 // settled by its replies or its timeout, whichever comes first. Only a store that
@@ -39,13 +48,15 @@ type batcher struct {
 	*monitor
 	inProcess, bounded bool
 
-	mu       sync.Mutex
-	queue    []*batch // not yet sent, oldest first; only the last takes more
-	inFlight int
-	senders  int
-	starting bool // a sender has been started and has yet to take a batch
-	alone    int  // operations in a row that met no other
-	spare    [][]Op
+	mu        sync.Mutex
+	queue     []*batch // not yet sent, oldest first; only the last takes more
+	inFlight  int
+	senders   int
+	starting  bool // a sender has been started and has yet to take a batch
+	alone     int  // operations in a row that met no other
+	spare     [][]Op
+	lastSent  time.Time
+	roundTrip time.Duration // about the quickest of the recent batches that succeeded
 
 	directCtx   context.Context
 	directUntil time.Time
@@ -184,11 +195,27 @@ func (b *batcher) newBatch() *batch {
 
 // startSender starts a sender if there is a batch and room for it. b.mu is held.
 func (b *batcher) startSender() {
-	if len(b.queue) > 0 && !b.starting && b.inFlight < maxInFlight && b.senders < maxSenders {
+	if len(b.queue) > 0 && !b.starting && b.hasRoom() && b.senders < maxSenders {
 		b.starting = true
 		b.senders++
 		go b.send(b.alone == 0)
 	}
+}
+
+// hasRoom reports whether another batch may go out. b.mu is held.
+func (b *batcher) hasRoom() bool {
+	if b.inFlight < nearInFlight {
+		return true
+	}
+	return b.inFlight < farInFlight && (b.roundTrip >= farAway || time.Since(b.lastSent) >= hangingAfter)
+}
+
+// noteRoundTrip takes in how long a batch took. b.mu is held.
+func (b *batcher) noteRoundTrip(took time.Duration) {
+	if b.roundTrip == 0 {
+		b.roundTrip = took
+	}
+	b.roundTrip = min(took, b.roundTrip+b.roundTrip/roundTripFade+1)
 }
 
 func (b *batcher) endDirectCall() {
@@ -206,15 +233,18 @@ func (b *batcher) send(inCompany bool) {
 	}
 	b.mu.Lock()
 	b.starting = false
-	for len(b.queue) > 0 && b.inFlight < maxInFlight {
+	for len(b.queue) > 0 && b.hasRoom() {
 		t := b.queue[0]
 		b.queue = slices.Delete(b.queue, 0, 1)
 		t.sent = true
+		start := time.Now()
+		b.lastSent = start
 		b.inFlight++
 		b.startSender()
 		b.mu.Unlock()
 
 		replies, err := b.apply(t.ctx, t.ops)
+		took, failed := time.Since(start), firstFailure(replies, err) != nil
 		if t.stopTimeout() {
 			b.settle(t, replies, err)
 		}
@@ -224,7 +254,10 @@ func (b *batcher) send(inCompany bool) {
 
 		clear(t.ops)
 		b.mu.Lock()
-		if len(b.spare) < maxInFlight {
+		if !failed {
+			b.noteRoundTrip(took)
+		}
+		if len(b.spare) < farInFlight {
 			b.spare = append(b.spare, t.ops[:0])
 		}
 	}

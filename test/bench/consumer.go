@@ -93,7 +93,8 @@ func (l backlog) drain(start drainer) func() result {
 func ourConsumer(guard *dedup.Guard, concurrency, prefetch int) drainer {
 	return func(_ *testenv.Scope, queue string, _ amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner {
 		c := must(consumer.New(consumer.Config{
-			URL: broker().URL(), Guard: guard, Concurrency: concurrency, Prefetch: prefetch, OuterMiddleware: []message.HandlerMiddleware{counted},
+			URL: broker().URL(), Guard: guard, Concurrency: concurrency, Prefetch: prefetch, PrefetchBytes: prefetch << 20,
+			OuterMiddleware: []message.HandlerMiddleware{counted},
 		}))
 		c.Handle(queue, h)
 		return c
