@@ -13,10 +13,11 @@ linters:
             - "**/dedup/*.go"
             - "**/dedup/memstore/*.go"
             - "**/dedup/redisstore/*.go"
-            - "**/internal/{record,redisinfo,rediskey,stableid,transition,usercode}/*.go"
+            - "**/internal/{delayed,record,redisinfo,rediskey,stableid,transition,usercode}/*.go"
             - "!$test"
           allow:
             - $gostd
+            - github.com/ThreeDotsLabs/watermill/components/delay$
             - github.com/ThreeDotsLabs/watermill/message$
             - github.com/cenkalti/backoff/v5
             - github.com/google/uuid
@@ -28,6 +29,7 @@ linters:
             - golang.org/x/text/transform
             - golang.org/x/sync
             - github.com/watermilldedup/watermill-dedup/dedup$
+            - github.com/watermilldedup/watermill-dedup/internal/delayed
             - github.com/watermilldedup/watermill-dedup/internal/record
             - github.com/watermilldedup/watermill-dedup/internal/redisinfo
             - github.com/watermilldedup/watermill-dedup/internal/rediskey
