@@ -56,7 +56,7 @@ func (k *keyName) with(a *app, fn func(context.Context, keys) error) error {
 		if !ok {
 			return exit(exitUsage, "--inbox needs an SQL database as --store")
 		}
-		in, err := inbox.New(ctx, db.DB, inbox.Config{Namespace: k.Namespace, Dialect: db.dialect, NoCreate: true, PurgeInterval: -1})
+		in, err := inbox.New(ctx, db.DB, inbox.Config{Namespace: k.Namespace, Dialect: db.dialect, Schema: a.Schema, TablePrefix: a.TablePrefix, NoCreate: true, PurgeInterval: -1})
 		if err != nil {
 			return err
 		}
@@ -65,7 +65,7 @@ func (k *keyName) with(a *app, fn func(context.Context, keys) error) error {
 	}
 	store, err := server.records(ctx)
 	if errors.Is(err, sqldb.ErrNoSchema) {
-		return errors.New("the database has no table dedup_records; for an inbox's markers, add --inbox")
+		return fmt.Errorf("the database has no table %srecords; check --schema and --table-prefix, or for an inbox's markers add --inbox", a.TablePrefix)
 	} else if err != nil {
 		return err
 	}

@@ -40,10 +40,12 @@ func exit(code int, format string, args ...any) error {
 }
 
 type cli struct {
-	Store  string `env:"DEDUP_STORE" placeholder:"URL" help:"The store: redis://, rediss://, redis+sentinel://, redis+cluster://, postgres://, mysql:// or sqlite:PATH."`
-	AMQP   string `env:"DEDUP_AMQP" name:"amqp" placeholder:"URL" help:"The broker: amqp:// or amqps://."`
-	Prefix string `env:"DEDUP_PREFIX" default:"dedup" help:"The Redis store's key prefix."`
-	JSON   bool   `help:"Print JSON in place of tables."`
+	Store       string `env:"DEDUP_STORE" placeholder:"URL" help:"The store: redis://, rediss://, redis+sentinel://, redis+cluster://, postgres://, mysql:// or sqlite:PATH."`
+	AMQP        string `env:"DEDUP_AMQP" name:"amqp" placeholder:"URL" help:"The broker: amqp:// or amqps://."`
+	Prefix      string `env:"DEDUP_PREFIX" default:"dedup" help:"The Redis store's key prefix."`
+	Schema      string `env:"DEDUP_SCHEMA" placeholder:"NAME" help:"The PostgreSQL schema or MySQL database of the SQL tables."`
+	TablePrefix string `env:"DEDUP_TABLE_PREFIX" default:"dedup_" help:"The start of the SQL tables' names."`
+	JSON        bool   `help:"Print JSON in place of tables."`
 
 	Key struct {
 		Show   keyShow   `cmd:"" help:"Show a key's state, time left and result size."`

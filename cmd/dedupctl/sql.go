@@ -28,23 +28,27 @@ var tables = []sqldb.Table{sqldb.Records, sqldb.Inbox}
 type sqlBackend struct {
 	*sql.DB
 	dialect sqlstore.Dialect
+	names   sqldb.Names
 	// version and durable are queries; durable gives 1 if a commit survives a crash.
 	version, durable, durableFix string
 }
 
-func openPostgres(address string) (backend, error) {
+func openPostgres(address string) (*sqlBackend, error) {
 	config, err := pgx.ParseConfig(address)
 	if err != nil {
 		return nil, errBadURL
 	}
 	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, serverTimeout)
+	// PgBouncer in transaction mode keeps no prepared statements.
+	config.DefaultQueryExecMode = pgx.QueryExecModeExec
 	return &sqlBackend{
-		stdlib.OpenDB(*config), sqlstore.Postgres, "SHOW server_version",
-		"SELECT (current_setting('fsync') = 'on' AND current_setting('synchronous_commit') <> 'off')::int", "Turn fsync and synchronous_commit on.",
+		DB: stdlib.OpenDB(*config), dialect: sqlstore.Postgres, version: "SHOW server_version",
+		durable:    "SELECT (current_setting('fsync') = 'on' AND current_setting('synchronous_commit') <> 'off')::int",
+		durableFix: "Turn fsync and synchronous_commit on.",
 	}, nil
 }
 
-func openMySQL(address string) (backend, error) {
+func openMySQL(address string) (*sqlBackend, error) {
 	parsed, err := url.Parse(address)
 	if err != nil {
 		return nil, errBadURL
@@ -61,12 +65,12 @@ func openMySQL(address string) (backend, error) {
 		return nil, errBadURL
 	}
 	return &sqlBackend{
-		sql.OpenDB(connector), sqlstore.MySQL, "SELECT VERSION()",
-		"SELECT @@innodb_flush_log_at_trx_commit = 1", "Set innodb_flush_log_at_trx_commit to 1.",
+		DB: sql.OpenDB(connector), dialect: sqlstore.MySQL, version: "SELECT VERSION()",
+		durable: "SELECT @@innodb_flush_log_at_trx_commit = 1", durableFix: "Set innodb_flush_log_at_trx_commit to 1.",
 	}, nil
 }
 
-func openSQLite(path string) (backend, error) {
+func openSQLite(path string) (*sqlBackend, error) {
 	path, _, _ = strings.Cut(path, "?")
 	if _, err := os.Stat(path); err != nil { // opening would create it
 		return nil, err
@@ -75,15 +79,32 @@ func openSQLite(path string) (backend, error) {
 	return &sqlBackend{DB: db, dialect: sqlstore.SQLite, version: "SELECT sqlite_version()"}, err
 }
 
+// withNames points a database that has just been opened at the tables that the flags name.
+func (a *app) withNames(b *sqlBackend, err error) (backend, error) {
+	if err != nil {
+		return nil, err
+	}
+	b.names = sqldb.Names{Schema: a.Schema, Prefix: a.TablePrefix}
+	dialect, err := sqldb.DialectOf(string(b.dialect))
+	if err == nil {
+		err = b.names.Validate(dialect)
+	}
+	if err != nil {
+		_ = b.Close()
+		return nil, exit(exitUsage, "%v", err)
+	}
+	return b, nil
+}
+
 func (b *sqlBackend) records(ctx context.Context) (dedup.Store, error) {
-	return sqlstore.New(ctx, b.DB, sqlstore.Config{Dialect: b.dialect, NoCreate: true, PurgeInterval: -1})
+	return sqlstore.New(ctx, b.DB, sqlstore.Config{Dialect: b.dialect, Schema: b.names.Schema, TablePrefix: b.names.Prefix, NoCreate: true, PurgeInterval: -1})
 }
 
 // open opens a table without creating or purging it.
 func (b *sqlBackend) open(ctx context.Context, table sqldb.Table) (*sqldb.Handle, error) {
 	ctx, cancel := context.WithTimeout(ctx, serverTimeout)
 	defer cancel()
-	return table.Open(ctx, b.DB, sqldb.Options{Dialect: string(b.dialect), NoCreate: true, PurgeInterval: -1})
+	return table.Open(ctx, b.DB, sqldb.Options{Dialect: string(b.dialect), Names: b.names, NoCreate: true, PurgeInterval: -1})
 }
 
 func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int64)) error {
@@ -99,12 +120,12 @@ func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int6
 			var size, left int64
 			rows = 0
 			err = sqldb.Retry(ctx, func() error {
-				return t.Query("SELECT id, length(id) + length(data), expires_at - ", t.Now, " FROM ", table.Name, " WHERE id > ").Bytes(key).
+				return t.Query("SELECT id, length(id) + length(data), expires_at - ", t.Now, " FROM ", t.Name, " WHERE id > ").Bytes(key).
 					Add(fmt.Sprint(" ORDER BY id LIMIT ", sqlPage)).Each(ctx, b.DB, func() {
 					rows++
 					if left > 0 {
 						id, _ := sqldb.DecodeID(key)
-						visit(table.Name, id, size)
+						visit(b.names.Bare(table.Base), id, size)
 					}
 				}, &key, &size, &left)
 			})
@@ -135,10 +156,10 @@ func (b *sqlBackend) check(ctx context.Context, r *report) {
 	for _, table := range tables {
 		if _, err := b.open(ctx, table); !errors.Is(err, sqldb.ErrNoSchema) {
 			found = true
-			r.attempt("schema of "+table.Name, err, "Use the release of dedupctl, and of the service, that matches the schema.")
+			r.attempt("schema of "+b.names.Bare(table.Base), err, "Use the release of dedupctl, and of the service, that matches the schema.")
 		}
 	}
 	if !found {
-		r.check("schema", false, "there is neither dedup_records nor dedup_inbox", "Start the service once, or run the SQL from sqlstore.Schema or inbox.Schema.")
+		r.check("schema", false, "no table of ours starts with "+b.names.Prefix, "Check --schema and --table-prefix. Start the service once, or run the SQL from sqlstore.Schema or inbox.Schema.")
 	}
 }

@@ -34,11 +34,11 @@ func (a *app) openStore() (backend, error) {
 	case "redis", "rediss":
 		return openRedis(base+":"+rest, topology, a.Prefix)
 	case "postgres", "postgresql":
-		return openPostgres(a.Store)
+		return a.withNames(openPostgres(a.Store))
 	case "mysql", "mariadb":
-		return openMySQL(a.Store)
+		return a.withNames(openMySQL(a.Store))
 	case "sqlite":
-		return openSQLite(strings.TrimPrefix(rest, "//"))
+		return a.withNames(openSQLite(strings.TrimPrefix(rest, "//")))
 	}
 	return nil, exit(exitUsage, "--store must start with redis://, rediss://, redis+sentinel://, redis+cluster://, postgres://, mysql:// or sqlite:")
 }

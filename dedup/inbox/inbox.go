@@ -44,6 +44,12 @@ type Config struct {
 	// transactions. Default 256.
 	MaxBatch int
 
+	// Schema is the PostgreSQL schema or MySQL database that holds the tables. It
+	// must exist. Default the one in which New finds or creates them.
+	Schema string
+	// TablePrefix starts the tables' names: up to 32 lower-case letters, digits
+	// and underscores. Default "dedup_".
+	TablePrefix string
 	// NoCreate makes a missing table an error, for those who run [Schema]
 	// through their own migrations. By default it is created.
 	NoCreate bool
@@ -81,7 +87,7 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 		return nil, errors.New("inbox: Config.Timeout and Config.MaxBatch must not be negative")
 	}
 	table, err := sqldb.Inbox.Open(ctx, db, sqldb.Options{
-		Dialect: string(config.Dialect), NoCreate: config.NoCreate, PurgeInterval: config.PurgeInterval, Logger: config.Logger,
+		Dialect: string(config.Dialect), Names: config.names(), NoCreate: config.NoCreate, PurgeInterval: config.PurgeInterval, Logger: config.Logger,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
@@ -96,7 +102,14 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Inbox, error) {
 }
 
 // Schema returns the SQL that creates the Inbox's tables.
-func Schema(dialect sqlstore.Dialect) (string, error) { return sqldb.Inbox.Schema(string(dialect)) }
+func Schema(dialect sqlstore.Dialect) (string, error) { return SchemaFor(Config{Dialect: dialect}) }
+
+// SchemaFor is [Schema] for a config's Dialect, Schema and TablePrefix.
+func SchemaFor(config Config) (string, error) {
+	return sqldb.Inbox.Schema(string(config.Dialect), config.names())
+}
+
+func (c Config) names() sqldb.Names { return sqldb.Names{Schema: c.Schema, Prefix: c.TablePrefix} }
 
 // Close stops the purge. It leaves the database open.
 func (in *Inbox) Close() error {
@@ -138,7 +151,7 @@ func (in *Inbox) do(ctx context.Context, call dedup.Call, fn func(context.Contex
 		}
 		body := record.Body{Sum: u.sum}
 		body.Kind, body.Payload = record.ForResult(data)
-		_, err = in.table.Query("UPDATE dedup_inbox SET data = ").Bytes(body.Encode()).WhereID([][]byte{u.key}).Exec(ctx, tx)
+		_, err = in.table.Query("UPDATE ", in.table.Name, " SET data = ").Bytes(body.Encode()).WhereID([][]byte{u.key}).Exec(ctx, tx)
 		return err
 	})
 	err = in.report(ctx, u, err)

@@ -27,7 +27,7 @@ func (in *Inbox) Forget(ctx context.Context, scope, key string) (bool, error) {
 	}
 	deleted := 0
 	err := sqldb.Retry(ctx, func() (err error) {
-		deleted, err = in.table.Write(ctx, in.table.Query("DELETE FROM dedup_inbox").WhereID([][]byte{sqldb.EncodeID(id)}).
+		deleted, err = in.table.Write(ctx, in.table.Query("DELETE FROM ", in.table.Name).WhereID([][]byte{sqldb.EncodeID(id)}).
 			Add(" AND expires_at > ", in.table.Now))
 		return err
 	})
@@ -44,7 +44,7 @@ func (in *Inbox) readMarker(ctx context.Context, id dedup.ID) (dedup.Status, rec
 	var left int64
 	var data []byte
 	err := sqldb.Retry(ctx, func() error {
-		return in.table.Select("expires_at - "+in.table.Now+", data", "dedup_inbox", [][]byte{sqldb.EncodeID(id)}).
+		return in.table.Select("expires_at - "+in.table.Now+", data", in.table.Name, [][]byte{sqldb.EncodeID(id)}).
 			Each(ctx, in.table.DB, func() {}, &left, &data)
 	})
 	if err != nil {

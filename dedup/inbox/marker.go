@@ -107,7 +107,7 @@ func (in *Inbox) insert(ctx context.Context, tx *sql.Tx, units []*unit, stamp in
 		data.Bytes = append(data.Bytes, record.Body{Sum: u.sum}.Encode())
 	}
 	t := in.table
-	inserted, err := t.Query(t.InsertNew, " INTO dedup_inbox (id, stamp, expires_at, data)").
+	inserted, err := t.Query(t.InsertNew, " INTO ", t.Name, " (id, stamp, expires_at, data)").
 		Rows(ids, stamps, ttls, data).Add(t.OnConflictSkip).Exec(ctx, tx)
 	if err != nil || inserted == len(units) {
 		for _, u := range units {
@@ -121,7 +121,7 @@ func (in *Inbox) insert(ctx context.Context, tx *sql.Tx, units []*unit, stamp in
 	var writer, left int64
 	var expired [][]byte
 	again = slices.Clone(units)
-	err = t.Select("id, stamp, expires_at - "+t.Now+", data", "dedup_inbox", ids.Bytes).Add(t.Latest).Each(ctx, tx, func() {
+	err = t.Select("id, stamp, expires_at - "+t.Now+", data", t.Name, ids.Bytes).Add(t.Latest).Each(ctx, tx, func() {
 		i, _ := slices.BinarySearchFunc(ids.Bytes, []byte(id), bytes.Compare)
 		u := units[i]
 		u.fresh = writer == stamp

@@ -57,7 +57,7 @@ func (in *Inbox) try(ctx context.Context, units []*unit, work work) error {
 	// have had nothing left to commit. The marker tells. If it cannot be read,
 	// the next try finds it.
 	err = tx.Commit()
-	if sqldb.Conflict(err) || err == nil && !in.table.ForgetsRollback {
+	if sqldb.Conflict(err) || err == nil && !in.table.LooseTransactions {
 		return err
 	}
 	end() // The check needs a connection, and there may be only one.
@@ -75,7 +75,7 @@ func (in *Inbox) checkMarkers(ctx context.Context, batch []*entry) {
 	}
 	var stamp int64
 	err := sqldb.Retry(ctx, func() error {
-		return in.table.Select("stamp", "dedup_inbox", ids).Each(ctx, in.table.DB, func() { committed[stamp] = true }, &stamp)
+		return in.table.Select("stamp", in.table.Name, ids).Each(ctx, in.table.DB, func() { committed[stamp] = true }, &stamp)
 	})
 	for _, e := range batch {
 		if committed[e.stamp] {

@@ -43,6 +43,12 @@ const maxBadConns = 3
 type Config struct {
 	// Dialect is the kind of database.
 	Dialect Dialect
+	// Schema is the PostgreSQL schema or MySQL database that holds the tables. It
+	// must exist. Default the one in which New finds or creates them.
+	Schema string
+	// TablePrefix starts the tables' names: up to 32 lower-case letters, digits
+	// and underscores. Default "dedup_".
+	TablePrefix string
 	// NoCreate makes a missing table an error, for those who run [Schema]
 	// through their own migrations. By default it is created.
 	NoCreate bool
@@ -77,7 +83,7 @@ type Store struct {
 // number of processes may do so at once. ctx covers only this call.
 func New(ctx context.Context, db *sql.DB, config Config) (*Store, error) {
 	table, err := sqldb.Records.Open(ctx, db, sqldb.Options{
-		Dialect: string(config.Dialect), NoCreate: config.NoCreate, PurgeInterval: config.PurgeInterval, Logger: config.Logger,
+		Dialect: string(config.Dialect), Names: config.names(), NoCreate: config.NoCreate, PurgeInterval: config.PurgeInterval, Logger: config.Logger,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("sqlstore: %w", err)
@@ -86,7 +92,14 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Store, error) {
 }
 
 // Schema returns the SQL that creates the Store's tables.
-func Schema(dialect Dialect) (string, error) { return sqldb.Records.Schema(string(dialect)) }
+func Schema(dialect Dialect) (string, error) { return SchemaFor(Config{Dialect: dialect}) }
+
+// SchemaFor is [Schema] for a config's Dialect, Schema and TablePrefix.
+func SchemaFor(config Config) (string, error) {
+	return sqldb.Records.Schema(string(config.Dialect), config.names())
+}
+
+func (c Config) names() sqldb.Names { return sqldb.Names{Schema: c.Schema, Prefix: c.TablePrefix} }
 
 // Close stops the purge and gives back the connection that the Store may be
 // keeping. It leaves the database open.

@@ -12,13 +12,13 @@ import (
 )
 
 const (
-	intoRecords = " INTO dedup_records (id, stamp, prior, state, owner, expires_at, data)"
+	recordColumns = " (id, stamp, prior, state, owner, expires_at, data)"
 
 	// A row is replaced only if its stamp is still the one that was read, which
 	// the new row carries as prior.
 	replaceReturning = ` ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp, state = excluded.state,
  owner = excluded.owner, expires_at = excluded.expires_at, data = excluded.data
- WHERE dedup_records.stamp = excluded.prior RETURNING id`
+ WHERE stored.stamp = excluded.prior RETURNING id`
 
 	// MySQL assigns from left to right, so stamp comes last.
 	replaceMySQL = ` ON DUPLICATE KEY UPDATE
@@ -48,7 +48,7 @@ func (s *Store) read(ctx context.Context, conn *sql.Conn, rows []*row) error {
 	var id, owner sql.RawBytes
 	var data []byte
 	var stamp, state, left int64
-	return s.table.Select("id, stamp, state, owner, expires_at - "+s.table.Now+", data", "dedup_records", idsOf(rows)).Each(ctx, conn, func() {
+	return s.table.Select("id, stamp, state, owner, expires_at - "+s.table.Now+", data", s.table.Name, idsOf(rows)).Each(ctx, conn, func() {
 		i, _ := slices.BinarySearchFunc(rows, []byte(id), func(r *row, id []byte) int { return bytes.Compare(r.id, id) })
 		r := rows[i]
 		r.stamp = stamp
@@ -97,7 +97,11 @@ func (s *Store) insert(verb string, rows []*row, stamp int64) *sqldb.Query {
 		ttls.Ints = append(ttls.Ints, (r.record.TTL + time.Millisecond - 1).Milliseconds())
 		data.Bytes = append(data.Bytes, r.record.Data)
 	}
-	return s.table.Query(verb, intoRecords).Rows(sqldb.Column{Bytes: idsOf(rows)}, stamps, priors, states, owners, ttls, data)
+	statement := s.table.Query(verb, " INTO ", s.table.Name)
+	if s.table.Upserts {
+		statement.Add(" AS stored")
+	}
+	return statement.Add(recordColumns).Rows(sqldb.Column{Bytes: idsOf(rows)}, stamps, priors, states, owners, ttls, data)
 }
 
 // writeAllMySQL returns the rows' IDs if it is sure to have written them all.
@@ -131,7 +135,7 @@ func (s *Store) writeAndReadBack(ctx context.Context, conn *sql.Conn, rows []*ro
 	if won == nil && err == nil {
 		var id []byte
 		var writer int64
-		err = s.table.Select("id, stamp", "dedup_records", idsOf(rows)).Each(ctx, tx, func() {
+		err = s.table.Select("id, stamp", s.table.Name, idsOf(rows)).Each(ctx, tx, func() {
 			if writer == stamp {
 				won = append(won, id)
 			}

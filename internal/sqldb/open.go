@@ -21,6 +21,7 @@ const (
 // Options is what sqlstore's and inbox's configs have in common.
 type Options struct {
 	Dialect       string
+	Names         Names
 	NoCreate      bool
 	PurgeInterval time.Duration
 	Logger        *slog.Logger
@@ -30,8 +31,9 @@ type Options struct {
 type Handle struct {
 	*Dialect
 	DB *sql.DB
+	// Name is the table's name with its schema, ready to stand in a statement.
+	Name string
 
-	table   Table
 	stop    context.CancelFunc
 	stopped chan struct{}
 	closing sync.Once
@@ -49,10 +51,17 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 	if db == nil {
 		return nil, errors.New("the database is nil")
 	}
-	if err := t.ensure(ctx, db, dialect, !options.NoCreate); err != nil {
+	if err := options.Names.Validate(dialect); err != nil {
 		return nil, err
 	}
-	h := &Handle{Dialect: dialect, DB: db, table: t, stopped: make(chan struct{})}
+	name, err := t.ensure(ctx, db, dialect, options.Names, !options.NoCreate)
+	if err != nil {
+		return nil, err
+	}
+	if !t.Expires {
+		options.PurgeInterval = -1
+	}
+	h := &Handle{Dialect: dialect, DB: db, Name: name, stopped: make(chan struct{})}
 	if dialect.Writers == 1 {
 		h.joinWriters(ctx)
 	}
@@ -86,7 +95,7 @@ func (h *Handle) purge(ctx context.Context, interval time.Duration, log *slog.Lo
 		start := time.Now()
 		deleted, err := h.purgeBatch(ctx)
 		if err != nil && ctx.Err() == nil {
-			log.Warn("dedup: cannot purge expired rows", "table", h.table.Name, "error", err)
+			log.Warn("dedup: cannot purge expired rows", "table", h.Name, "error", err)
 		}
 		pause = interval/2 + rand.N(interval)
 		if deleted > 0 {
@@ -99,7 +108,10 @@ func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, purgeTimeout)
 	defer cancel()
 	err = Retry(ctx, func() error {
-		ids, err := h.Query("SELECT id FROM ", h.table.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch).IDs(ctx, h.DB)
+		var id []byte
+		var ids [][]byte
+		expired := h.Query("SELECT id FROM ", h.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch)
+		err := h.Read(ctx, expired, func() { ids = append(ids, id) }, &id)
 		if err == nil && len(ids) > 0 {
 			deleted, err = h.Write(ctx, h.deleteExpired(ids))
 		}
@@ -115,5 +127,5 @@ func (h *Handle) DeleteExpired(ctx context.Context, conn Conn, ids [][]byte) (in
 
 func (h *Handle) deleteExpired(ids [][]byte) *Query {
 	// "+ 0" keeps the planner on the primary key, off the expiry index.
-	return h.Query("DELETE FROM ", h.table.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now)
+	return h.Query("DELETE FROM ", h.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now)
 }

@@ -53,12 +53,13 @@ func (q *Query) Bytes(value []byte) *Query {
 	return q
 }
 
-func (q *Query) integer(value int64) {
+// Int appends a number.
+func (q *Query) Int(value int64) *Query {
 	if q.dialect.arrays {
-		q.param(value)
-	} else {
-		q.text = strconv.AppendInt(q.text, value, 10)
+		return q.param(value)
 	}
+	q.text = strconv.AppendInt(q.text, value, 10)
+	return q
 }
 
 // WhereID appends a condition that matches the rows with ids.
@@ -109,7 +110,7 @@ func (q *Query) Rows(columns ...Column) *Query {
 			if c.Bytes != nil {
 				q.Bytes(c.Bytes[row])
 			} else {
-				q.integer(c.Ints[row])
+				q.Int(c.Ints[row])
 			}
 		}
 		q.Add(")")
@@ -147,6 +148,9 @@ func (q *Query) array(c Column) *Query {
 	}
 	return q.Add("::bigint[]")
 }
+
+// SQL returns the statement's text and its arguments.
+func (q *Query) SQL() (string, []any) { return string(q.text), q.args }
 
 // Exec runs the statement and returns its row count.
 func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {

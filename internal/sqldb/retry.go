@@ -23,7 +23,17 @@ func Conflict(err error) bool {
 }
 
 func missingTable(err error) bool {
-	return matches(err, []string{"42P01"}, "Error 1146 (", "no such table")
+	return matches(err, []string{"42P01"}, "Error 1146 (", "no such table") || missingSchema(err)
+}
+
+func missingSchema(err error) bool {
+	return matches(err, []string{"3F000"}, "Error 1049 (")
+}
+
+// ReadOnly reports whether err says that the server takes no writes, as a
+// primary does once it has been replaced.
+func ReadOnly(err error) bool {
+	return err != nil && matches(err, []string{"25006"}, "Error 1290 (", "Error 1792 (", "Error 1836 (")
 }
 
 // matches reports whether err has one of PostgreSQL's states, or one of texts.

@@ -57,22 +57,23 @@ func (h *Handle) LockWrites(ctx context.Context) (unlock func(), err error) {
 	return func() { h.writers.write.Release(1) }, nil
 }
 
+// Read is [Query.Each] for a statement that is part of no transaction.
+func (h *Handle) Read(ctx context.Context, statement *Query, visit func(), dest ...any) error {
+	return h.Alone(ctx, h.DB, func(conn Conn) error { return statement.Each(ctx, conn, visit, dest...) })
+}
+
 // Write runs one short statement in its turn, and returns its row count.
-func (h *Handle) Write(ctx context.Context, statement *Query) (int, error) {
-	if h.writers == nil {
-		return statement.Exec(ctx, h.DB)
-	}
-	conn, err := h.DB.Conn(ctx)
-	if err != nil {
-		return 0, err
-	}
-	defer conn.Close()
-	unlock, err := h.LockWrites(ctx)
-	if err != nil {
-		return 0, err
-	}
-	defer unlock()
-	return statement.Exec(ctx, conn)
+func (h *Handle) Write(ctx context.Context, statement *Query) (count int, err error) {
+	err = h.Alone(ctx, h.DB, func(conn Conn) error {
+		unlock, err := h.LockWrites(ctx)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		count, err = statement.Exec(ctx, conn)
+		return err
+	})
+	return count, err
 }
 
 // Begin starts a transaction that writes, and that may last long. If the database

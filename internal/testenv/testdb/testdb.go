@@ -25,8 +25,10 @@ type Server struct {
 	*testenv.Process
 	Dialect sqlstore.Dialect
 	Addr    string
-	count   atomic.Int64
 }
+
+// databases numbers the databases of all servers, as a pooler shares its server's.
+var databases atomic.Int64
 
 // The servers that a package's tests share, started on first use.
 var (
@@ -69,20 +71,26 @@ func StartPostgres(t testenv.TB) *Server {
 	s, dir := &Server{Dialect: sqlstore.Postgres, Addr: testenv.Addr(t)}, testenv.Dir(t)
 	program, err := filepath.EvalSymlinks(testenv.Tool(t, "postgres"))
 	must(t, err)
-	var owner *syscall.Credential
-	if os.Getuid() == 0 { // it refuses to run as root
-		nobody, err := user.Lookup("nobody")
-		must(t, err)
-		uid, _ := strconv.Atoi(nobody.Uid)
-		gid, _ := strconv.Atoi(nobody.Gid)
-		owner = &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
-		must(t, os.Chown(dir, uid, gid))
-	}
+	owner := unprivileged(t, dir)
 	s.start(t,
 		&testenv.Process{Path: filepath.Join(filepath.Dir(program), "initdb"), User: owner, Args: []string{"-D", dir, "-U", "root", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"}},
 		&testenv.Process{Path: program, User: owner, Args: []string{"-D", dir, "-h", "127.0.0.1", "-p", testenv.Port(s.Addr), "-k", "", "-N", "400"}})
 	t.Cleanup(s.Crash)
 	return s
+}
+
+// unprivileged returns the user for a server that refuses to run as root, and
+// gives it dir. It returns nil if this process is not root's.
+func unprivileged(t testenv.TB, dir string) *syscall.Credential {
+	if os.Getuid() != 0 {
+		return nil
+	}
+	nobody, err := user.Lookup("nobody")
+	must(t, err)
+	uid, _ := strconv.Atoi(nobody.Uid)
+	gid, _ := strconv.Atoi(nobody.Gid)
+	must(t, os.Chown(dir, uid, gid))
+	return &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}
 }
 
 // Crash ends the server at once, with no checkpoint.
@@ -135,7 +143,7 @@ type Database struct {
 
 // Create creates a database.
 func (s *Server) Create(t testenv.TB) Database {
-	d := Database{Dialect: s.Dialect, Addr: s.Addr, Name: fmt.Sprint("db", s.count.Add(1))}
+	d := Database{Dialect: s.Dialect, Addr: s.Addr, Name: fmt.Sprint("db", databases.Add(1))}
 	if s.Dialect != sqlstore.SQLite {
 		must(t, s.admin("CREATE DATABASE "+d.Name)())
 	}
