@@ -1,6 +1,8 @@
 package consumer
 
 import (
+	"fmt"
+
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -13,9 +15,17 @@ import (
 type Marshaler struct{}
 
 // Marshal writes the ID to Watermill's header and to message_id, and metadata
-// to headers.
+// to headers. It applies what publisher.SetProperties set, but refuses a routing
+// key, which a marshaler has no way to pass on.
 func (Marshaler) Marshal(msg *message.Message) (amqp.Publishing, error) {
-	return rabbit.Marshaler{}.Marshal(msg)
+	var out rabbit.Outgoing
+	if err := rabbit.MarshalWith(rabbit.Marshaler{}.Marshal, msg, &out); err != nil {
+		return amqp.Publishing{}, err
+	}
+	if out.Key != "" {
+		return amqp.Publishing{}, fmt.Errorf("%w: it has a routing key of its own, which only package publisher can use", rabbit.ErrInvalid)
+	}
+	return out.Publishing, nil
 }
 
 // Unmarshal reads the ID from Watermill's header, or else from message_id.

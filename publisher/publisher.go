@@ -18,6 +18,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/delayed"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
@@ -31,6 +32,9 @@ var (
 	// ErrRefused means that the broker rejected a message: its exchange is
 	// missing, its queue is full, or the user may not write there.
 	ErrRefused = rabbit.ErrRefused
+	// ErrPartlyRefused is an ErrRefused by one of an exchange's queues. The others
+	// have the message, and get it once more each time that it is published again.
+	ErrPartlyRefused = rabbit.ErrPartlyRefused
 	// ErrUnconfirmed means that the broker may or may not have a message.
 	// Publish it again: its ID is the same.
 	ErrUnconfirmed = rabbit.ErrUnconfirmed
@@ -76,7 +80,8 @@ type Config struct {
 	// NewID makes the ID of a message that has none. Default UUIDv7.
 	NewID func() string
 	// Marshaler builds AMQP messages. The default writes the ID to Watermill's
-	// header and to message_id, and metadata to headers.
+	// header and to message_id, and metadata to headers. A message's [Properties]
+	// are hidden from it, and override what it sets.
 	Marshaler wamqp.Marshaler
 	// MaxBody is the largest payload; match the broker's max_message_size.
 	// Default 16 MiB.
@@ -143,7 +148,8 @@ func StableID(kind string, key ...string) string {
 }
 
 // Publish returns nil once the broker has every message. A message with no UUID
-// is given one first. After an error, some of the messages may have arrived.
+// is given one first, and a delay in its context is written to its metadata.
+// After an error, some of the messages may have arrived.
 //
 // The messages' contexts do not cancel it, as the router publishes outputs
 // after their contexts may have ended; Config.Timeout bounds it.
@@ -190,7 +196,7 @@ func (p *Publisher) publish(topic string, messages []*message.Message) (rabbit.T
 	return tally, err
 }
 
-func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) (err error) {
+func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) error {
 	if msg == nil {
 		return fmt.Errorf("%w: it is nil", ErrInvalid)
 	}
@@ -200,8 +206,8 @@ func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) (err err
 			return fmt.Errorf("%w: Config.NewID returned an empty ID", ErrInvalid)
 		}
 	}
-	out.Publishing, err = p.config.Marshaler.Marshal(msg)
-	if err != nil {
+	delayed.Stamp(msg)
+	if err := rabbit.MarshalWith(p.config.Marshaler.Marshal, msg, out); err != nil {
 		return err
 	}
 	out.MessageId = cmp.Or(out.MessageId, msg.UUID)

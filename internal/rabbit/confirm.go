@@ -79,7 +79,7 @@ func (c *confirmChannel) send(ctx context.Context, messages []*Outgoing) batchRe
 	confirms := make([]*amqp.DeferredConfirmation, 0, len(messages))
 	var result batchResult
 	for _, m := range messages {
-		confirm, err := c.ch.PublishWithDeferredConfirm(m.Exchange, m.Key, !m.Optional, false, m.Publishing)
+		confirm, err := c.ch.PublishWithDeferredConfirm(m.Exchange, m.Key, m.mandatory(), false, m.Publishing)
 		if err != nil {
 			result.err = err
 			break

@@ -11,6 +11,25 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
+// MarshalWith fills out with what marshal makes of msg, and then with the properties
+// of msg. Those are hidden from marshal, which might make a header of them.
+func MarshalWith(marshal func(*message.Message) (amqp.Publishing, error), msg *message.Message, out *Outgoing) error {
+	properties, err := PropertiesOf(msg)
+	if err != nil {
+		return err
+	}
+	if HasProperties(msg) {
+		msg = msg.CopyWithContext()
+		delete(msg.Metadata, propertiesEntry)
+	}
+	out.Publishing, err = marshal(msg)
+	if err != nil {
+		return err
+	}
+	properties.ApplyTo(out)
+	return nil
+}
+
 // Marshaler converts between Watermill's messages and AMQP's.
 type Marshaler struct{}
 

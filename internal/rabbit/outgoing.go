@@ -3,12 +3,21 @@ package rabbit
 import (
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
 // MaxName is the most bytes in an AMQP name, such as a queue's or a message's ID.
 const MaxName = 255
+
+// maxExpiration is the longest that RabbitMQ takes, in milliseconds: ten years.
+const maxExpiration = 10 * 365 * 24 * 60 * 60 * 1000
+
+// directReplyTo is the pseudo-queue of direct reply-to. In a request, the broker
+// extends it with a dot and the caller's address.
+const directReplyTo = "amq.rabbitmq.reply-to"
 
 // ErrInvalid means that a message breaks a limit of the protocol.
 var ErrInvalid = errors.New("the message cannot be sent")
@@ -33,13 +42,19 @@ type Outgoing struct {
 // the message fits a given connection is for [Outgoing.Fit] to say.
 func (o *Outgoing) Validate() error {
 	for _, field := range [...]struct{ name, value string }{
-		{"exchange", o.Exchange}, {"topic", o.Key}, {"ID", o.MessageId}, {"correlation ID", o.CorrelationId},
+		{"exchange", o.Exchange}, {"routing key", o.Key}, {"ID", o.MessageId}, {"correlation ID", o.CorrelationId},
 		{"content type", o.ContentType}, {"content encoding", o.ContentEncoding}, {"reply-to", o.ReplyTo},
 		{"expiration", o.Expiration}, {"type", o.Type}, {"user ID", o.UserId}, {"app ID", o.AppId},
 	} {
 		if len(field.value) > MaxName {
 			return fmt.Errorf("%w: its %s has %d bytes, and the limit is %d", ErrInvalid, field.name, len(field.value), MaxName)
 		}
+	}
+	if err := validateExpiration(o.Expiration); err != nil {
+		return err
+	}
+	if o.ReplyTo == directReplyTo {
+		return fmt.Errorf("%w: its reply-to is %s, which only the channel that consumes the reply may send; name a queue", ErrInvalid, directReplyTo)
 	}
 	_, err := sizeOf(o.Headers)
 	if err == nil {
@@ -49,6 +64,36 @@ func (o *Outgoing) Validate() error {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
 	return nil
+}
+
+// validateExpiration refuses what the broker would close the shared channel over.
+func validateExpiration(text string) error {
+	if text == "" {
+		return nil
+	}
+	millis, err := strconv.ParseInt(text, 10, 64)
+	switch {
+	case err != nil:
+		return fmt.Errorf("%w: its expiration is %.40q, which is not a number of milliseconds", ErrInvalid, text)
+	case millis < 0:
+		return fmt.Errorf("%w: its expiration is negative", ErrInvalid)
+	case millis > maxExpiration:
+		return fmt.Errorf("%w: its expiration is over the limit of ten years", ErrInvalid)
+	}
+	return nil
+}
+
+// mandatory reports whether the broker is asked to return the message if no queue
+// takes it. Up to RabbitMQ 4.1 it would return every direct reply, delivered or not.
+func (o *Outgoing) mandatory() bool {
+	directReply := o.Exchange == "" && strings.HasPrefix(o.Key, directReplyTo+".")
+	return !o.Optional && !directReply
+}
+
+// mayFanOut reports whether the message could reach several queues. AMQP does not
+// show an exchange's bindings, so only the default exchange is known to have one.
+func (o *Outgoing) mayFanOut() bool {
+	return o.Exchange != "" || o.Headers["CC"] != nil || o.Headers["BCC"] != nil
 }
 
 // Fit returns [ErrInvalid] unless the properties, and the spare bytes, fit a frame

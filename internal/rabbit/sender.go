@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,6 +30,8 @@ var (
 	ErrRefused     = errors.New("the broker refused the message")
 	ErrUnconfirmed = errors.New("the broker has not confirmed the message, but may have it")
 	ErrClosed      = errors.New("the publisher is closed")
+
+	ErrPartlyRefused = fmt.Errorf("%w for a queue that may be full or without a quorum; other queues may have it", ErrRefused)
 )
 
 // Sender publishes with confirms on a connection of its own, which it opens
@@ -89,6 +92,9 @@ func (c *sendCall) fit(frameSize int) error {
 // Send returns nil once the broker has confirmed and routed every message. It
 // sends again, on a new connection if need be, whatever is left unconfirmed.
 // The messages must pass [Outgoing.Validate].
+//
+// A nacked message is sent again only if it can reach no other queue. Otherwise
+// the call ends with [ErrPartlyRefused].
 //
 // If one does not fit the connection's frame, it returns [ErrInvalid] and has sent
 // none. Should a reconnect shrink the frame after some were sent, it returns
@@ -174,6 +180,9 @@ func (s *Sender) sendChunk(call *sendCall, messages []*Outgoing, slots int) erro
 			// Any call may have caused it, so try again where that harms no other.
 			alone = true
 			continue
+		case errors.Is(result.err, errNacked) && slices.ContainsFunc(messages, (*Outgoing).mayFanOut):
+			// One queue's refusal nacks the message, though the others have taken it.
+			return ErrPartlyRefused
 		case errors.Is(result.err, errNacked):
 			nacks++
 			if nacks == maxNacks {
