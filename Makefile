@@ -32,7 +32,7 @@ soak:
 
 # The tests on the oldest supported servers. Needs micromamba.
 versions:
-	DEDUP_VERSION_RABBITMQ_SERVER=3.10 DEDUP_VERSION_REDIS_SERVER=7.0 $(MAKE) test
+	DEDUP_VERSION_RABBITMQ_SERVER=3.10 DEDUP_VERSION_REDIS_SERVER=6.2 $(MAKE) test
 
 fuzz:
 	@git grep -oE '^func Fuzz\w+' -- '*_test.go' | while IFS=': ' read -r file _ name; do \

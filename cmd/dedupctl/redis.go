@@ -86,7 +86,7 @@ func (b *redisBackend) check(ctx context.Context, r *report) {
 			return err
 		}
 		name := "Redis :" + info["tcp_port"]
-		r.check(name+" version", atLeast(info["redis_version"], 7, 0), info["redis_version"], "Upgrade to Redis 7.0 or later.")
+		r.check(name+" version", atLeast(info["redis_version"], 6, 2), info["redis_version"], "Upgrade to Redis 6.2 or later.")
 		policy, evicts := info.Evicts()
 		r.check(name+" eviction", !evicts, policy, "Set maxmemory-policy to noeviction: evicted work runs again.")
 		r.check(name+" persistence", info["aof_enabled"] == "1", "aof_enabled:"+info["aof_enabled"], "Set appendonly to yes: a restart forgets completed work.")

@@ -65,14 +65,14 @@ func (s *Store) applyOn(ctx context.Context, server redis.UniversalClient, steps
 
 func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []step) {
 	commands := make([]command, 0, len(steps))
-	gather := !r.store.sharded.Load()
+	gather, plainClaims := !r.store.sharded.Load(), !r.store.noSetNXGet.Load()
 	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
-		case verb == dedup.Claim && !step.alone:
+		case verb == dedup.Claim && plainClaims && !step.alone:
 			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
-		case gather && !step.alone && verb != dedup.Forget:
+		case gather && !step.alone && verb != dedup.Claim && verb != dedup.Forget:
 			groups = join(groups, step, len(steps)-i)
 		default:
 			commands = append(commands, r.script(ctx, steps[i:i+1]))
@@ -117,7 +117,10 @@ func join(groups [][]step, s step, most int) [][]step {
 func (r *round) send(ctx context.Context, server redis.UniversalClient, commands []command) error {
 	config := &r.store.config
 	if len(commands) == 1 && config.Replicas == 0 {
-		commands[0].cmd.SetErr(server.Process(ctx, commands[0].cmd))
+		// An asynchronous client returns nil at once, and sets the error itself later.
+		if err := server.Process(ctx, commands[0].cmd); err != nil {
+			commands[0].cmd.SetErr(err)
+		}
 		return nil
 	}
 	pipe := server.Pipeline()
@@ -167,6 +170,9 @@ func (r *round) readClaim(cmd *redis.StringCmd, s step) {
 	switch {
 	case errors.Is(err, redis.Nil):
 		s.reply.Applied = true
+	case err != nil && redis.HasErrorPrefix(err, "syntax error"):
+		r.store.noSetNXGet.Store(true)
+		r.repeatAlone(s)
 	case err != nil:
 		s.reply.Err = describe(err)
 	default:

@@ -1,5 +1,5 @@
-// Package redisstore keeps records in Redis 7.0 or later, or Valkey: one
-// server, Sentinel or Cluster. Keys read dedup:<namespace>:<scope>:<key>.
+// Package redisstore keeps records in Redis 6.2 or later, or Valkey: one
+// server, Sentinel, Cluster or Ring. Keys read dedup:<namespace>:<scope>:<key>.
 //
 // Run Redis with maxmemory-policy noeviction and append-only persistence. What
 // it evicts, or loses in a restart or failover, can run a second time.
@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,7 +29,7 @@ type Config struct {
 	Prefix string
 	// Replicas is how many replicas must have a write before it counts, which
 	// narrows what a failover can lose. Without that many, work is held.
-	// Default 0.
+	// A Cluster or Ring client must not be hidden behind an interface. Default 0.
 	Replicas int
 	// ReplicaTimeout is how long one batch waits for Replicas. Default 1 s.
 	ReplicaTimeout time.Duration
@@ -38,11 +39,20 @@ type Config struct {
 
 // Store is a [dedup.Store] on Redis. A batch takes one round trip.
 type Store struct {
-	client  redis.UniversalClient
-	config  Config
-	invalid error
-	sharded atomic.Bool // scripts must have one key each
-	checked atomic.Bool // the eviction policy has been looked at
+	client     redis.UniversalClient
+	cluster    clusterClient // client, if it is a Cluster's
+	ring       *ring         // nil unless client is a Ring
+	config     Config
+	invalid    error
+	sharded    atomic.Bool // scripts must have one key each
+	noSetNXGet atomic.Bool // claims need the script, as on Redis 6.2
+	checked    atomic.Bool // the eviction policy has been looked at
+}
+
+// clusterClient is a *redis.ClusterClient, or a struct that embeds one.
+type clusterClient interface {
+	MasterForKey(ctx context.Context, key string) (*redis.Client, error)
+	ReloadState(ctx context.Context)
 }
 
 // New returns a Store that uses client, and never closes it.
@@ -51,16 +61,32 @@ func New(client redis.UniversalClient, config Config) *Store {
 	config.ReplicaTimeout = cmp.Or(config.ReplicaTimeout, time.Second)
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	s := &Store{client: client, config: config}
-	switch client.(type) {
+	switch known := client.(type) {
 	case nil:
 		s.invalid = errors.New("redisstore: the client is nil")
-	case *redis.ClusterClient, *redis.Ring:
+	case clusterClient:
+		s.cluster = known
 		s.sharded.Store(true)
+	case ringClient:
+		s.ring = &ring{client: known}
+		s.sharded.Store(true)
+		_ = s.ring.check() // This notes its shards. If one is down, Apply says so.
+	default:
+		if config.Replicas > 0 && routesByKey(client) {
+			s.invalid = errors.New("redisstore: Config.Replicas cannot find a key's server through this wrapper; " +
+				"pass the *redis.ClusterClient or *redis.Ring that it wraps, and trace that with AddHook")
+		}
 	}
 	if config.Replicas < 0 || config.ReplicaTimeout < time.Millisecond {
 		s.invalid = errors.New("redisstore: Config.Replicas must not be negative, and Config.ReplicaTimeout must be at least 1ms")
 	}
 	return s
+}
+
+// routesByKey reports whether client has several servers behind it. Such a client
+// refuses a transaction without a key; any other runs it, and sends nothing.
+func routesByKey(client redis.UniversalClient) bool {
+	return client.Watch(context.Background(), func(*redis.Tx) error { return nil }) != nil
 }
 
 // Validate reports a mistake in what [New] was given. [dedup.New] calls it.
@@ -75,7 +101,7 @@ func (s *Store) Bounded() bool {
 
 // Apply implements [dedup.Store].
 func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
-	if err := cmp.Or(s.invalid, s.checkRing()); err != nil {
+	if err := cmp.Or(s.invalid, s.ring.check()); err != nil {
 		return nil, err
 	}
 	replies := make([]dedup.Reply, len(ops))
@@ -84,7 +110,7 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 		steps[i] = step{op: &ops[i], reply: &replies[i], key: rediskey.Encode(s.config.Prefix, ops[i].ID)}
 	}
 
-	if s.config.Replicas > 0 && s.sharded.Load() {
+	if s.config.Replicas > 0 && (s.cluster != nil || s.ring != nil) {
 		s.applyByServer(ctx, steps)
 	} else {
 		s.applyOn(ctx, s.client, steps)
@@ -92,30 +118,15 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 	if len(ops) > 0 && replies[0].Err == nil && !s.checked.Load() && !s.checked.Swap(true) {
 		s.warnOfEviction(ctx)
 	}
-	return replies, s.checkRing()
-}
-
-// checkRing fails while a Ring is short of a shard. It gives that shard's keys to
-// the others, where done work would look new.
-func (s *Store) checkRing() error {
-	if ring, ok := s.client.(*redis.Ring); ok && ring.Len() < len(ring.Options().Addrs) {
-		return errors.New("redisstore: a shard of the Ring is down")
-	}
-	return nil
+	return replies, s.ring.check()
 }
 
 // applyByServer sends each server its own pipeline, as WAIT covers only the
 // writes of the connection that carries it.
 func (s *Store) applyByServer(ctx context.Context, steps []step) {
-	groups := map[redis.UniversalClient][]step{}
+	groups := map[*redis.Client][]step{}
 	for _, step := range steps {
-		server, err := s.client, error(nil)
-		switch client := s.client.(type) {
-		case *redis.ClusterClient:
-			server, err = client.MasterForKey(ctx, step.key)
-		case *redis.Ring:
-			server, err = client.GetShardClientForKey(step.key)
-		}
+		server, err := s.serverOf(ctx, step.key)
 		step.reply.Err = err
 		if err == nil {
 			groups[server] = append(groups[server], step)
@@ -127,14 +138,17 @@ func (s *Store) applyByServer(ctx context.Context, steps []step) {
 	}
 	wg.Wait()
 
-	if cluster, ok := s.client.(*redis.ClusterClient); ok {
-		for _, step := range steps {
-			if step.reply.Err != nil {
-				cluster.ReloadState(ctx) // its slot may have moved; the Guard will try again
-				return
-			}
-		}
+	failed := func(s step) bool { return s.reply.Err != nil }
+	if s.cluster != nil && slices.ContainsFunc(steps, failed) {
+		s.cluster.ReloadState(ctx) // A slot may have moved, and the Guard will try again.
 	}
+}
+
+func (s *Store) serverOf(ctx context.Context, key string) (*redis.Client, error) {
+	if s.cluster != nil {
+		return s.cluster.MasterForKey(ctx, key)
+	}
+	return s.ring.client.GetShardClientForKey(key)
 }
 
 // warnOfEviction stays silent if the server will not say.
@@ -154,11 +168,8 @@ func (s *Store) warnOfEviction(ctx context.Context) {
 
 // describe turns an error from Redis into one for a reply.
 func describe(err error) error {
-	switch {
-	case redis.HasErrorPrefix(err, "WRONGTYPE"):
+	if redis.HasErrorPrefix(err, "WRONGTYPE") {
 		return errForeign
-	case redis.HasErrorPrefix(err, "syntax error"):
-		return fmt.Errorf("redisstore: Redis 7.0 or later is needed: %w", err)
 	}
 	return fmt.Errorf("redisstore: %w", err)
 }

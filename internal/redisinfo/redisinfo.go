@@ -9,13 +9,20 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// EachMaster calls fn, perhaps concurrently, for every server that holds keys.
+type visitor = func(context.Context, *redis.Client) error
+
+// EachMaster calls fn, perhaps concurrently, for every server that holds keys. It
+// knows a Cluster and a Ring by their methods, so they may be embedded in a struct.
 func EachMaster(ctx context.Context, client redis.UniversalClient, fn func(context.Context, redis.UniversalClient) error) error {
 	node := func(ctx context.Context, node *redis.Client) error { return fn(ctx, node) }
 	switch client := client.(type) {
-	case *redis.ClusterClient:
+	case interface {
+		ForEachMaster(context.Context, visitor) error
+	}:
 		return client.ForEachMaster(ctx, node)
-	case *redis.Ring:
+	case interface {
+		ForEachShard(context.Context, visitor) error
+	}:
 		return client.ForEachShard(ctx, node)
 	}
 	return fn(ctx, client)

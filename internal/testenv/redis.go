@@ -4,8 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -26,7 +30,20 @@ func StartRedis(t TB) *Redis { return StartRedisWith(t, "redis-server") }
 // StartRedisWith starts program with more command-line settings.
 func StartRedisWith(t TB, program string, settings ...string) *Redis {
 	t.Helper()
-	addr, dir := Addr(t), Dir(t)
+	return startRedis(t, Tool(t, program), Addr(t), settings...)
+}
+
+// StartOldestRedis starts Redis 6.2, the oldest that is supported.
+func StartOldestRedis(t TB) *Redis {
+	t.Helper()
+	output := strings.TrimSpace(run(t, exec.Command(filepath.Join(Root(), "scripts", "tool"), "redis-server", "6.2")))
+	path := output[strings.LastIndexByte(output, '\n')+1:] // An installation prints its progress first.
+	return startRedis(t, path, Addr(t))
+}
+
+func startRedis(t TB, path, addr string, settings ...string) *Redis {
+	t.Helper()
+	dir := Dir(t)
 	config := filepath.Join(dir, "server.conf")
 	must(t, os.WriteFile(config, nil, 0o600))
 	args := append([]string{config, "--bind", "127.0.0.1", "--port", Port(addr), "--dir", dir}, settings...)
@@ -35,7 +52,7 @@ func StartRedisWith(t TB, program string, settings ...string) *Redis {
 	}
 	r := &Redis{Addr: addr}
 	r.Admin = r.Client(t)
-	r.Process = Run(t, &Process{Path: Tool(t, program), Args: args, Ready: r.ready})
+	r.Process = Run(t, &Process{Path: path, Args: args, Ready: r.ready})
 	return r
 }
 
@@ -62,6 +79,38 @@ func RedisClient(t TB, addr string) *redis.Client {
 	return client
 }
 
+// The user that docs/redis.md tells operators to create.
+const (
+	RedisUser     = "dedup"
+	RedisPassword = "PASSWORD"
+)
+
+// AddDocumentedUser runs the ACL command in docs/redis.md.
+func (r *Redis) AddDocumentedUser(t TB) {
+	t.Helper()
+	page, err := os.ReadFile(filepath.Join(Root(), "docs", "redis.md"))
+	must(t, err)
+	var command []any
+	for word := range strings.FieldsSeq(string(regexp.MustCompile(`(?m)^ACL SETUSER .*`).Find(page))) {
+		command = append(command, word)
+	}
+	must(t, r.Admin.Do(context.Background(), command...).Err())
+}
+
+// Denials returns what the server's ACL has refused, apart from the commands with
+// which go-redis introduces itself, and can do without.
+func (r *Redis) Denials(t TB) (denied []string) {
+	t.Helper()
+	entries, err := r.Admin.ACLLog(context.Background(), 100).Result()
+	must(t, err)
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Object, "client") {
+			denied = append(denied, entry.Object)
+		}
+	}
+	return denied
+}
+
 // StartReplica starts a replica of r and waits until it acknowledges writes.
 func (r *Redis) StartReplica(t TB) *Redis {
 	replica := StartRedisWith(t, "redis-server", "--replicaof", "127.0.0.1", Port(r.Addr))
@@ -85,7 +134,6 @@ func expect(cmd *redis.StringCmd, text string) error {
 // RedisCluster is a Redis Cluster of three masters.
 type RedisCluster struct {
 	Nodes []*Redis
-	buses []string
 }
 
 // StartRedisCluster starts a cluster and waits until it serves every slot.
@@ -103,13 +151,36 @@ func StartRedisCluster(t TB) *RedisCluster {
 }
 
 func (c *RedisCluster) join(t TB) *Redis {
-	bus := Port(Addr(t))
-	node := StartRedisWith(t, "redis-server", "--cluster-enabled", "yes", "--cluster-port", bus)
-	for i, other := range c.Nodes {
-		must(t, node.Admin.Do(context.Background(), "cluster", "meet", "127.0.0.1", Port(other.Addr), c.buses[i]).Err())
+	node := StartRedisNode(t)
+	for _, other := range c.Nodes {
+		must(t, node.Admin.ClusterMeet(context.Background(), "127.0.0.1", Port(other.Addr)).Err())
 	}
-	c.buses = append(c.buses, bus)
 	return node
+}
+
+// StartRedisNode starts a server in cluster mode, with no slots.
+func StartRedisNode(t TB) *Redis {
+	// Redis 6.2 always puts the cluster's bus this far above its port. The bus is
+	// kept within the range of [Addr], and reserved in the same way.
+	const busOffset = 10000
+	for range 100 {
+		addr := Addr(t)
+		port, _ := strconv.Atoi(Port(addr))
+		if port >= 2*busOffset {
+			continue
+		}
+		bus := fmt.Sprint("127.0.0.1:", port+busOffset)
+		reservation, err := net.ListenPacket("udp", bus)
+		if err != nil {
+			continue
+		}
+		t.Cleanup(func() { _ = reservation.Close() })
+		if Listening(bus)() != nil {
+			return startRedis(t, Tool(t, "redis-server"), addr, "--cluster-enabled", "yes")
+		}
+	}
+	t.Fatalf("testenv: no free pair of ports")
+	return nil
 }
 
 // StartReplicas gives each master a replica.

@@ -31,6 +31,12 @@ func TestConformance(t *testing.T) {
 		"Redis": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
 			return testenv.StartRedis(t).Client(t), redisstore.Config{}
 		},
+		"Redis 6.2": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
+			return testenv.StartOldestRedis(t).Client(t), redisstore.Config{}
+		},
+		"AsyncAutoPipeline": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
+			return asyncClient(t, testenv.StartRedis(t).Client(t)), redisstore.Config{}
+		},
 		"Valkey": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
 			return testenv.StartRedisWith(t, "valkey-server").Client(t), redisstore.Config{}
 		},
@@ -46,7 +52,7 @@ func TestConformance(t *testing.T) {
 			return testenv.StartRedisSentinel(t).Client(t), redisstore.Config{Replicas: 1, ReplicaTimeout: 3 * time.Second}
 		},
 		"a cluster behind one address": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
-			node := testenv.StartRedisWith(t, "redis-server", "--cluster-enabled", "yes", "--cluster-port", testenv.Port(testenv.Addr(t)))
+			node := testenv.StartRedisNode(t)
 			require.NoError(t, node.Admin.ClusterAddSlotsRange(t.Context(), 0, 16383).Err())
 			testenv.Await(t, time.Minute, "the node", func() error { return node.Admin.Set(t.Context(), "k", 1, 0).Err() })
 			return node.Client(t), redisstore.Config{}
@@ -78,8 +84,10 @@ func TestLinearizableUnderFaults(t *testing.T) {
 	})
 }
 
-func TestOneRoundTripEach(t *testing.T) {
-	proxy := testenv.StartProxy(t, testenv.StartRedis(t).Addr)
+func TestOneRoundTripEach(t *testing.T) { assertOneRoundTripEach(t, testenv.StartRedis(t)) }
+
+func assertOneRoundTripEach(t *testing.T, server *testenv.Redis) {
+	proxy := testenv.StartProxy(t, server.Addr)
 	store := redisstore.New(testenv.RedisClient(t, proxy.Addr), redisstore.Config{})
 	guard := testenv.NewGuard(t, store, dedup.Config{})
 	require.NoError(t, do(t, guard, "warm-up"))
@@ -222,22 +230,6 @@ func TestBadSettingsAndWrongPassword(t *testing.T) {
 	err = do(t, guard, "a")
 	require.ErrorContains(t, err, "WRONGPASS")
 	assert.NotContains(t, err.Error()+guard.Log.String(), "hunter2")
-}
-
-func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {
-	proxy := testenv.StartProxy(t, testenv.StartRedis(t).Addr)
-	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": proxy.Addr, "b": testenv.StartRedis(t).Addr}, HeartbeatFrequency: 20 * time.Millisecond})
-	defer ring.Close()
-	guard := testenv.NewGuard(t, redisstore.New(ring, redisstore.Config{}), dedup.Config{})
-	for i := range 20 {
-		require.NoError(t, do(t, guard, fmt.Sprint(i)))
-	}
-	proxy.Down.Store(true)
-	proxy.Cut()
-	testenv.AwaitCount(t, "the Ring to notice", 1, func() int { return 2 - ring.Len() })
-	for i := range 20 {
-		require.ErrorIs(t, do(t, guard, fmt.Sprint(i)), dedup.ErrUnavailable)
-	}
 }
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -1,0 +1,100 @@
+package redistest
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+)
+
+func asyncClient(t *testing.T, client redis.UniversalClient) redis.UniversalClient {
+	async, err := client.AsyncAutoPipeline()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = async.Close() })
+	return async
+}
+
+// slowToReturn is an asynchronous client whose reply always comes before Process
+// returns, as it does now and then on a busy machine.
+type slowToReturn struct{ redis.UniversalClient }
+
+func (c slowToReturn) Process(ctx context.Context, cmd redis.Cmder) error {
+	err := c.UniversalClient.Process(ctx, cmd)
+	_ = cmd.Err() // This waits for the reply.
+	return err
+}
+
+func TestAsyncClientKeepsTheErrorsOfReplies(t *testing.T) {
+	t.Parallel()
+	client := slowToReturn{asyncClient(t, testenv.StartRedis(t).Client(t))}
+	guard := testenv.NewGuard(t, redisstore.New(client, redisstore.Config{}), dedup.Config{})
+	require.NoError(t, do(t, guard, "a"))
+	status, err := guard.Inspect(t.Context(), "s", "a")
+	require.NoError(t, err)
+	assert.Equal(t, dedup.Done, status.State)
+}
+
+type hidden struct{ redis.UniversalClient }
+
+func TestReplicasWithAWrappedClient(t *testing.T) {
+	t.Parallel()
+	config := redisstore.Config{Replicas: 1, ReplicaTimeout: 50 * time.Millisecond}
+	claim := func(client redis.UniversalClient, key string) dedup.Reply {
+		op := dedup.Op{Verb: dedup.Claim, ID: dedup.ID{Namespace: "n", Scope: "s", Key: key}, Owner: dedup.Owner{1}, TTL: time.Hour}
+		replies, err := redisstore.New(client, config).Apply(t.Context(), []dedup.Op{op})
+		require.NoError(t, err)
+		return replies[0]
+	}
+	cluster := testenv.StartRedisCluster(t)
+	client := cluster.Client(t)
+
+	t.Run("a hidden Cluster or Ring is refused", func(t *testing.T) {
+		ring := newRing(t, &redis.RingOptions{Addrs: map[string]string{"a": cluster.Nodes[0].Addr}})
+		for _, wrapped := range []redis.UniversalClient{hidden{client}, hidden{ring}, asyncClient(t, client)} {
+			_, err := dedup.New(redisstore.New(wrapped, config), dedup.Config{Namespace: "n"})
+			require.ErrorContains(t, err, "*redis.ClusterClient")
+			require.NoError(t, redisstore.New(wrapped, redisstore.Config{}).Validate())
+		}
+	})
+
+	t.Run("an embedded Cluster asks each key's master", func(t *testing.T) {
+		cluster.StartReplicas(t)[0].Kill()
+		wrapped := struct{ *redis.ClusterClient }{client}
+		for i := range 20 {
+			key := fmt.Sprint(i)
+			master, err := client.MasterForKey(t.Context(), "dedup:n:s:"+key)
+			require.NoError(t, err)
+			if master.Options().Addr == cluster.Nodes[0].Addr {
+				require.ErrorContains(t, claim(wrapped, key).Err, "0 of 1 replicas")
+			} else {
+				testenv.Await(t, time.Minute, "a claim", func() error { return claim(wrapped, key).Err })
+			}
+		}
+	})
+
+	t.Run("one server may be hidden", func(t *testing.T) {
+		server := testenv.StartRedis(t)
+		replica := server.StartReplica(t)
+		clients := []redis.UniversalClient{hidden{server.Client(t)}, asyncClient(t, server.Client(t))}
+		for _, wrapped := range clients {
+			testenv.Await(t, time.Minute, "a claim", func() error { return claim(wrapped, "a").Err })
+		}
+		replica.Kill()
+		for _, wrapped := range clients {
+			require.ErrorContains(t, claim(wrapped, "b").Err, "0 of 1 replicas")
+		}
+	})
+}
+
+func TestOldestRedisTakesOneRoundTripEach(t *testing.T) {
+	t.Parallel()
+	assertOneRoundTripEach(t, testenv.StartOldestRedis(t))
+}
