@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -22,4 +23,19 @@ func Example() {
 	err = p.Publish("no-such-queue", order)
 	fmt.Println(errors.Is(err, publisher.ErrUnroutable))
 	// Output: true
+}
+
+func ExampleSetProperties() {
+	msg := message.NewMessage("", []byte(`{"cents":1200}`))
+	err := publisher.SetProperties(msg, publisher.Properties{
+		RoutingKey:  "order.eu",
+		Type:        "order.placed",
+		ContentType: "application/json",
+		Expiration:  time.Hour,
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(publisher.PropertiesOf(msg.Copy()).RoutingKey)
+	// Output: order.eu
 }
