@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -84,7 +85,7 @@ func (l *link) openReplies(ctx context.Context, url string) error {
 func replyQueueOf(call requestreply.PubSubBackendPublishParams) (string, error) {
 	queue := consumer.DeliveryOf(call.CommandMessage).ReplyTo
 	if !strings.HasPrefix(queue, replyPrefix) {
-		return "", dedup.Permanent(errors.New("the command's reply-to does not start with " + replyPrefix))
+		return "", dedup.Permanent(fmt.Errorf("the command's reply-to does not start with %q", replyPrefix))
 	}
 	return queue, nil
 }
