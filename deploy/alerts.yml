@@ -93,3 +93,16 @@ groups:
           description: |
             dedupctl dead list QUEUE gives the reasons.
             Mend the cause, then run dedupctl dead replay QUEUE --all.
+
+      - alert: DedupOutboxStuck
+        expr: |
+          max by (namespace) (dedup_outbox_oldest_seconds) > 120
+          or max by (namespace) (dedup_outbox_readable) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "Events in the outbox of {{ $labels.namespace }} are not leaving"
+          description: |
+            The oldest event keeps waiting, or the backlog cannot be read; nothing is lost.
+            dedupctl outbox gives each topic's first event, and why it failed.
+            If it shows no failures, check that a relay is running and keeping up.

@@ -144,3 +144,30 @@ tests:
                 dedupctl dead list QUEUE gives the reasons.
                 Mend the cause, then run dedupctl dead replay QUEUE --all.
       - {alertname: DedupNewDeadLetters, eval_time: 30m, exp_alerts: []}
+
+  - name: an outbox that is stuck or unreadable, but not a busy one, nor one replica's bad link
+    interval: 1m
+    input_series:
+      - {series: 'dedup_outbox_oldest_seconds{namespace="stuck", instance="a"}', values: 0+60x10 0x10}
+      - {series: 'dedup_outbox_oldest_seconds{namespace="stuck", instance="b"}', values: 0+60x10 0x10}
+      - {series: 'dedup_outbox_oldest_seconds{namespace="busy", instance="a"}', values: 1 90 150 200 30 1x15}
+      - {series: 'dedup_outbox_readable{namespace="busy", instance="a"}', values: 1x20}
+      - {series: 'dedup_outbox_readable{namespace="busy", instance="b"}', values: 0x20}
+      - {series: 'dedup_outbox_readable{namespace="blind", instance="a"}', values: 1x2 0x7 1x10}
+    alert_rule_test:
+      - {alertname: DedupOutboxStuck, eval_time: 5m, exp_alerts: []}
+      - alertname: DedupOutboxStuck
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: stuck}
+            exp_annotations:
+              summary: Events in the outbox of stuck are not leaving
+              description: &DedupOutboxStuck |
+                The oldest event keeps waiting, or the backlog cannot be read; nothing is lost.
+                dedupctl outbox gives each topic's first event, and why it failed.
+                If it shows no failures, check that a relay is running and keeping up.
+          - exp_labels: {severity: critical, namespace: blind}
+            exp_annotations:
+              summary: Events in the outbox of blind are not leaving
+              description: *DedupOutboxStuck
+      - {alertname: DedupOutboxStuck, eval_time: 12m, exp_alerts: []}

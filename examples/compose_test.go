@@ -142,7 +142,7 @@ func startPrometheus(t *testing.T, targets []string) string {
 func TestAlertRules(t *testing.T) {
 	t.Parallel()
 	promtool := testenv.Tool(t, "promtool")
-	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "7 rules found")
+	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "8 rules found")
 	assert.Contains(t, output(t, promtool, "test", "rules", "deploy/alerts_test.yml"), "SUCCESS")
 }
 

@@ -57,7 +57,8 @@ type cli struct {
 		Show   deadShow   `cmd:"" help:"Show a parked message in full."`
 		Replay deadReplay `cmd:"" help:"Send parked messages back to their queue."`
 	} `cmd:"" help:"Look at or replay parked messages."`
-	Doctor doctor `cmd:"" help:"Check the store, the broker and queues, and say how to mend them."`
+	Outbox outboxCommand `cmd:"" help:"Show the outbox's backlog, or discard an event."`
+	Doctor doctor        `cmd:"" help:"Check the store, the broker and queues, and say how to mend them."`
 }
 
 // app is what every command runs with.

@@ -82,7 +82,7 @@ func (s *shop) place(ctx context.Context, tx *sql.Tx, o *order) error {
 		_, err := advance(ctx, tx, o.ID, "pending", o.State)
 		return err
 	}
-	return s.announce(tx, charges, *o)
+	return s.announce(ctx, tx, charges, *o)
 }
 
 // takeStock is guarded by a version column. Two orders for the last item are not
@@ -110,9 +110,9 @@ func advance(ctx context.Context, tx *sql.Tx, id int64, from, to string) (bool, 
 }
 
 // announce writes an event about o to the outbox, under an ID that o decides.
-func (s *shop) announce(tx *sql.Tx, queue string, o order) error {
+func (s *shop) announce(ctx context.Context, tx *sql.Tx, queue string, o order) error {
 	payload, _ := json.Marshal(o)
-	return s.outbox.Add(tx, queue, message.NewMessage(publisher.StableID(queue, strconv.FormatInt(o.ID, 10)), payload))
+	return s.outbox.Add(ctx, tx, queue, message.NewMessage(publisher.StableID(queue, strconv.FormatInt(o.ID, 10)), payload))
 }
 
 func (s *shop) findOrder(r *http.Request, customer string) (order, error) {

@@ -44,7 +44,7 @@ func (s *shop) createRefund(w http.ResponseWriter, r *http.Request, customer str
 		} else if !refunded {
 			return refusal{http.StatusConflict, "only a paid order can be refunded"}
 		}
-		return s.announce(tx, refunds, o)
+		return s.announce(ctx, tx, refunds, o)
 	}); err != nil {
 		return err
 	}

@@ -18,10 +18,10 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/deduphttp"
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
+	"github.com/watermilldedup/watermill-dedup/dedup/outbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 	"github.com/watermilldedup/watermill-dedup/dedup/token"
-	"github.com/watermilldedup/watermill-dedup/examples/outbox"
 	"github.com/watermilldedup/watermill-dedup/publisher"
 )
 
@@ -70,10 +70,11 @@ func runShop(ctx context.Context, c config, listen string) (err error) {
 		return err
 	}
 	defer s.inbox.Close()
-	s.outbox, err = outbox.New(s.db, sqlstore.Postgres)
+	s.outbox, err = outbox.New(ctx, s.db, outbox.Config{Dialect: sqlstore.Postgres})
 	if err != nil {
 		return err
 	}
+	defer s.outbox.Close()
 
 	client := redis.NewClient(&redis.Options{Addr: c.redis})
 	defer client.Close()

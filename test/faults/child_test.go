@@ -22,8 +22,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/consumer"
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
+	"github.com/watermilldedup/watermill-dedup/dedup/outbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/redisstore"
-	"github.com/watermilldedup/watermill-dedup/examples/outbox"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
 	"github.com/watermilldedup/watermill-dedup/publisher"
@@ -230,14 +230,14 @@ func (c *child) inboxHandler(ctx context.Context) message.NoPublishHandlerFunc {
 	check(err)
 	var events *outbox.Outbox
 	if c.Outbox {
-		events, err = outbox.New(db, c.Database.Dialect)
+		events, err = outbox.New(ctx, db, outbox.Config{Dialect: c.Database.Dialect, Lease: c.Lease})
 		check(err)
 		go func() { check(events.Relay(ctx, c.publisher())) }()
 	}
 	insert := func(msg *message.Message, tx *sql.Tx) error {
 		_, err := tx.Exec("INSERT INTO orders VALUES (" + msg.UUID + ")")
 		if err == nil && events != nil {
-			err = events.Add(tx, c.Queue+"_out", message.NewMessage(dedup.StableKey(msg.Context()), []byte(msg.UUID)))
+			err = events.Add(msg.Context(), tx, c.Queue+"_out", message.NewMessage(dedup.StableKey(msg.Context()), []byte(msg.UUID)))
 		}
 		return err
 	}
