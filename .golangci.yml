@@ -45,7 +45,7 @@ linters:
             - {pkg: github.com/watermilldedup/watermill-dedup/dedup/redisstore, desc: adapters import no store}
             - {pkg: github.com/watermilldedup/watermill-dedup/dedup/sqlstore, desc: adapters import no store}
         sql:
-          files: ["**/dedup/{sqlstore,inbox}/*.go", "**/dedup/outbox/*.go", "**/internal/{outboxdb,relay}/*.go", "**/internal/sqldb/*.go", "!$test"]
+          files: ["**/dedup/{sqlstore,inbox}/*.go", "**/dedup/outbox/*.go", "**/internal/{outboxdb,relay}/*.go", "**/internal/{sqldb,inboxcore}/*.go", "!$test"]
           deny:
             - {pkg: github.com/jackc, desc: the user brings the driver}
             - {pkg: github.com/go-sql-driver, desc: the user brings the driver}

@@ -57,6 +57,7 @@ const StoreCall Outcome = "store_call"
 // Outcomes of package inbox, which also reports Conflict, Rejected and Unavailable.
 const (
 	Committed        Outcome = "committed"         // the work and its marker were committed
+	Staged           Outcome = "staged"            // they were written in the caller's transaction, which has yet to commit
 	AlreadyCommitted Outcome = "already_committed" // its marker was there, so it did not run
 	RolledBack       Outcome = "rolled_back"       // it failed, and a retry will run
 )

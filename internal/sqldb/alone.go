@@ -7,29 +7,23 @@ import (
 )
 
 // Alone runs a few statements that are part of no other transaction, and that
-// must see current data and take effect.
-func (d *Dialect) Alone(ctx context.Context, db *sql.DB, run func(Conn) error) error {
-	conn, err := db.Conn(ctx)
-	if err != nil {
-		return err
-	}
-	err = d.AloneOn(ctx, conn, run)
-	Release(conn, err)
-	return err
-}
-
-// AloneOn is [Dialect.Alone] on a connection of the caller's. MySQL gets a
-// transaction, as its session may have autocommit off, and as proxies send reads
-// outside one to replicas.
-func (d *Dialect) AloneOn(ctx context.Context, conn *sql.Conn, run func(Conn) error) error {
+// must see current data and take effect. MySQL gets a transaction, as its session
+// may have autocommit off, and as proxies send reads outside one to replicas.
+func (d *Dialect) Alone(ctx context.Context, db *sql.DB, run func(Conn) error) (err error) {
 	if !d.LooseTransactions {
-		return run(conn)
+		conn, err := db.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		err = run(conn)
+		Release(conn, err)
+		return err
 	}
-	tx, err := conn.BeginTx(ctx, nil)
+	tx, err := d.start(ctx, db, nil)
 	if err != nil {
 		return err
 	}
-	defer tx.Rollback() //nolint:errcheck // Nothing is left to undo after a commit.
+	defer func() { tx.End(err) }()
 	if err := run(tx); err != nil {
 		return err
 	}

@@ -56,7 +56,7 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 	}
 	name, err := t.ensure(ctx, db, dialect, options.Names, !options.NoCreate)
 	if err != nil {
-		return nil, err
+		return nil, Explain(err)
 	}
 	if !t.Expires {
 		options.PurgeInterval = -1
@@ -113,19 +113,16 @@ func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
 		expired := h.Query("SELECT id FROM ", h.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch)
 		err := h.Read(ctx, expired, func() { ids = append(ids, id) }, &id)
 		if err == nil && len(ids) > 0 {
-			deleted, err = h.Write(ctx, h.deleteExpired(ids))
+			deleted, err = h.Write(ctx, h.DeleteExpired(ids))
 		}
 		return err
 	})
 	return deleted, err
 }
 
-// DeleteExpired deletes those of ids that are still expired when it reaches them.
-func (h *Handle) DeleteExpired(ctx context.Context, conn Conn, ids [][]byte) (int, error) {
-	return h.deleteExpired(ids).Exec(ctx, conn)
-}
-
-func (h *Handle) deleteExpired(ids [][]byte) *Query {
+// DeleteExpired returns a statement that deletes those of ids that are still
+// expired when it reaches them.
+func (h *Handle) DeleteExpired(ids [][]byte) *Query {
 	// "+ 0" keeps the planner on the primary key, off the expiry index.
 	return h.Query("DELETE FROM ", h.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now)
 }

@@ -3,7 +3,6 @@ package sqldb
 import (
 	"context"
 	"database/sql"
-	"sync"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -76,42 +75,17 @@ func (h *Handle) Write(ctx context.Context, statement *Query) (count int, err er
 	return count, err
 }
 
-// Begin starts a transaction that writes, and that may last long. If the database
-// has one writer, it waits for earlier transactions and for short writes.
-//
-// The caller must call end, and may do so more than once. It rolls back what has
-// not been committed, and frees the connection and the next writer.
-func (h *Handle) Begin(ctx context.Context, options *sql.TxOptions) (tx *sql.Tx, end func(), err error) {
-	if h.writers == nil {
-		tx, err := h.DB.BeginTx(ctx, options)
-		if err != nil {
-			return nil, nil, err
-		}
-		return tx, func() { _ = tx.Rollback() }, nil
-	}
-
-	conn, release, err := h.writerConn(ctx)
+// Begin is [Handle.Start] for a caller who needs only the *sql.Tx and its end.
+func (h *Handle) Begin(ctx context.Context, options *sql.TxOptions) (*sql.Tx, func(), error) {
+	tx, err := h.Start(ctx, options)
 	if err != nil {
 		return nil, nil, err
 	}
-	tx, err = conn.BeginTx(ctx, options)
-	if err != nil {
-		release()
-		return nil, nil, err
-	}
-	finish := sync.OnceFunc(func() {
-		_ = tx.Rollback()
-		release()
-	})
-	// The transaction ends with ctx, even if the code in it goes on running.
-	stop := context.AfterFunc(ctx, finish)
-	return tx, func() {
-		stop()
-		finish()
-	}, nil
+	return tx.Tx, func() { tx.End(nil) }, nil
 }
 
-// writerConn returns a connection that has the file to itself until release.
+// writerConn returns a connection that has the file to itself. The caller closes
+// it, and then calls release.
 func (h *Handle) writerConn(ctx context.Context) (conn *sql.Conn, release func(), err error) {
 	if err := h.writers.transaction.Acquire(ctx, 1); err != nil {
 		return nil, nil, err
@@ -128,7 +102,6 @@ func (h *Handle) writerConn(ctx context.Context) (conn *sql.Conn, release func()
 		return nil, nil, err
 	}
 	return conn, func() {
-		_ = conn.Close()
 		unlock()
 		h.writers.transaction.Release(1)
 	}, nil

@@ -1,0 +1,217 @@
+package inboxcore
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/record"
+	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
+)
+
+// maxMarkRounds bounds how often a marker that expires under us is inserted again.
+const maxMarkRounds = 5
+
+// markers is the inbox's table.
+type markers struct {
+	table *sqldb.Handle
+	lease time.Duration // This is how long a pending marker holds its key.
+	log   *slog.Logger
+}
+
+// marking is one try's markers.
+//
+// Where a transaction can be committed before its work has ended, as DDL does on
+// MySQL, they are first written as pending: with the stamp negated, and for the
+// length of a lease. A pending marker makes duplicates wait, and never says that
+// the work is done. Only [marking.seal] does, after the work.
+type marking struct {
+	*markers
+	stamp   int64
+	pending bool
+
+	units  []*unit
+	sorted []*unit // Markers are written in key order, so that batches cannot deadlock.
+	absent []*unit // These, one for each key, have yet to be inserted or found.
+}
+
+func (m *markers) newMarking(units []*unit, pending bool) *marking {
+	sorted := slices.Clone(units)
+	slices.SortStableFunc(sorted, func(a, b *unit) int { return bytes.Compare(a.key, b.key) })
+	for _, u := range units {
+		u.finding = finding{}
+	}
+	absent := slices.CompactFunc(slices.Clone(sorted), func(a, b *unit) bool { return bytes.Equal(a.key, b.key) })
+	return &marking{markers: m, stamp: sqldb.NewStamp(), pending: pending, units: units, sorted: sorted, absent: absent}
+}
+
+// firstStamp is the stamp with which the markers are inserted.
+func (m *marking) firstStamp() int64 {
+	if m.pending {
+		return -m.stamp
+	}
+	return m.stamp
+}
+
+// insert returns the statement that inserts the absent markers. It waits for any
+// transaction that holds one of them.
+func (m *marking) insert() *sqldb.Query {
+	var stamps, data sqldb.Column
+	ttls := sqldb.Column{FromNow: true}
+	for _, u := range m.absent {
+		ttl := u.retention
+		if m.pending {
+			ttl = m.lease
+		}
+		stamps.Ints = append(stamps.Ints, m.firstStamp())
+		ttls.Ints = append(ttls.Ints, ttl.Milliseconds())
+		data.Bytes = append(data.Bytes, record.Body{Sum: u.sum}.Encode())
+	}
+	t := m.table
+	return t.Query(t.InsertNew, " INTO ", t.Name, " (id, stamp, expires_at, data)").
+		Rows(sqldb.Column{Bytes: keysOf(m.absent)}, stamps, ttls, data).Add(t.OnConflictSkip)
+}
+
+// complete goes on from the row count of [marking.insert]. It returns the units
+// that had no marker, in their own order.
+func (m *marking) complete(ctx context.Context, tx sqldb.Session, inserted int) (fresh []*unit, err error) {
+	for round := 1; inserted < len(m.absent); round++ {
+		if err := m.readBack(ctx, tx); err != nil {
+			return nil, err
+		}
+		if len(m.absent) == 0 {
+			break
+		}
+		if round == maxMarkRounds {
+			return nil, errors.New("a marker keeps vanishing")
+		}
+		inserted, err = tx.Exec(ctx, m.insert())
+		if err != nil {
+			return nil, err
+		}
+	}
+	for _, u := range m.absent {
+		u.fresh = true
+	}
+	m.shareFindings()
+	return slices.DeleteFunc(slices.Clone(m.units), func(u *unit) bool { return !u.fresh }), nil
+}
+
+// readBack finds out whose the absent markers are, and leaves absent those that
+// have gone or expired. It is a second statement because PostgreSQL's insert
+// cannot see the rows that it waited for.
+func (m *marking) readBack(ctx context.Context, tx sqldb.Session) error {
+	var id, stored []byte
+	var writer, left int64
+	var expired [][]byte
+	t, keys, again := m.table, keysOf(m.absent), slices.Clone(m.absent)
+	err := tx.Each(ctx, t.Select("id, stamp, expires_at - "+t.Now+", data", t.Name, keys).Add(t.Latest), func() {
+		i, _ := slices.BinarySearchFunc(keys, id, bytes.Compare)
+		u := m.absent[i]
+		switch {
+		case writer == m.firstStamp():
+			u.fresh = true
+		case left <= 0:
+			expired = append(expired, u.key)
+			return
+		case writer < 0:
+			u.err = dedup.ErrBusy
+		default:
+			if body, err := record.Decode(stored); err != nil {
+				u.err = fmt.Errorf("%w: %w", dedup.ErrCorrupt, err)
+			} else {
+				u.foundDone(body)
+			}
+		}
+		again[i] = nil
+	}, &id, &writer, &left, &stored)
+	if err == nil && len(expired) > 0 {
+		_, err = tx.Exec(ctx, t.DeleteExpired(expired))
+	}
+	m.absent = slices.DeleteFunc(again, func(u *unit) bool { return u == nil })
+	return err
+}
+
+// shareFindings lets the first of several units with one key stand for the rest.
+func (m *marking) shareFindings() {
+	var first *unit
+	for _, u := range m.sorted {
+		switch {
+		case first == nil || !bytes.Equal(u.key, first.key):
+			first = u
+		case first.fresh:
+			u.foundDone(record.Body{Sum: first.sum})
+		case first.busy(), errors.Is(first.err, dedup.ErrCorrupt):
+			u.err = first.err
+		default:
+			u.foundDone(first.found)
+		}
+	}
+}
+
+// seal makes the fresh units' markers final, and stores a lone unit's result. It
+// fails if they are gone, which shows that the database undid the transaction.
+func (m *marking) seal(ctx context.Context, exec func(context.Context, *sqldb.Query) (int, error), fresh []*unit) error {
+	if !m.pending && len(fresh[0].result) == 0 {
+		return nil
+	}
+	byRetention := map[time.Duration][]*unit{}
+	for _, u := range fresh {
+		byRetention[u.retention] = append(byRetention[u.retention], u)
+	}
+	t := m.table
+	for retention, units := range byRetention {
+		update := t.Query("UPDATE ", t.Name, " SET stamp = ").Int(m.stamp)
+		if m.pending {
+			update.Add(", expires_at = ", t.Now, " + ").Int(retention.Milliseconds())
+		}
+		if u := units[0]; len(u.result) > 0 {
+			body := record.Body{Sum: u.sum}
+			body.Kind, body.Payload = record.ForResult(u.result)
+			update.Add(", data = ").Bytes(body.Encode())
+		}
+		sealed, err := exec(ctx, update.WhereID(keysOf(units)).Add(" AND stamp = ").Int(m.firstStamp()))
+		if err != nil {
+			return err
+		}
+		if sealed != len(units) {
+			return errRolledBack
+		}
+	}
+	return nil
+}
+
+// committed reports whether u's marker has been committed with stamp.
+func (m *marking) committed(ctx context.Context, u *unit, stamp int64) (found bool, err error) {
+	var stored int64
+	err = sqldb.Retry(ctx, func() error {
+		return m.table.Read(ctx, m.table.Select("stamp", m.table.Name, [][]byte{u.key}), func() { found = stored == stamp }, &stored)
+	})
+	return found, err
+}
+
+// withdraw deletes pending markers that were committed although their work
+// failed, so that its retry need not wait for their lease to end.
+func (m *marking) withdraw(ctx context.Context, fresh []*unit) {
+	if !m.pending || len(fresh) == 0 {
+		return
+	}
+	ctx, cancel := detached(ctx)
+	defer cancel()
+	// The read comes first because a delete would wait for a duplicate that is running.
+	if found, _ := m.committed(ctx, fresh[0], m.firstStamp()); !found {
+		return
+	}
+	t := m.table
+	err := sqldb.Retry(ctx, func() error {
+		_, err := t.Write(ctx, t.Query("DELETE FROM ", t.Name).WhereID(keysOf(fresh)).Add(" AND stamp = ").Int(m.firstStamp()))
+		return err
+	})
+	m.log.Error("dedup: part of a failed inbox transaction was committed, and its retry will repeat that part; keep DDL and COMMIT out of handlers",
+		"scope", fresh[0].id.Scope, "retry_delayed", err != nil)
+}

@@ -1,0 +1,97 @@
+package inboxcore
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
+)
+
+// briefTimeout bounds a statement that runs without its caller's context.
+const briefTimeout = 5 * time.Second
+
+// detached returns a context for tidying up, which must happen even if ctx has ended.
+func detached(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), briefTimeout)
+}
+
+// work is the user's function, for the units that are fresh.
+type work[T any] func(ctx context.Context, tx T, fresh []*unit) error
+
+var errRolledBack = errors.New("the database rolled the transaction back, and the handler did not return the error")
+
+// unstartedError is a failure of the database before the user's function ran.
+type unstartedError struct{ cause error }
+
+func (e unstartedError) Error() string {
+	return fmt.Sprintf("%v: %v", dedup.ErrUnavailable, sqldb.Explain(e.cause))
+}
+
+func (e unstartedError) Unwrap() []error { return []error{dedup.ErrUnavailable, e.cause} }
+
+func unstarted(err error) bool { return errors.As(err, new(unstartedError)) }
+
+// transact marks units and runs work in one transaction, again after a conflict.
+func (in *Inbox[T]) transact(ctx context.Context, units []*unit, work work[T]) error {
+	ctx, cancel := context.WithTimeout(ctx, in.config.Timeout)
+	defer cancel()
+	return sqldb.Retry(ctx, func() error { return in.try(ctx, units, work) })
+}
+
+func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err error) {
+	m := in.newMarking(units, in.table.LooseTransactions)
+	tx, inserted, err := in.driver.Begin(ctx, in.table, m.insert())
+	if err != nil {
+		return unstartedError{err}
+	}
+	var unfinished []*unit
+	defer func() {
+		tx.End(err)
+		m.withdraw(ctx, unfinished)
+	}()
+
+	session := in.driver.Session(tx.User())
+	fresh, err := m.complete(ctx, session, inserted)
+	if err != nil {
+		return unstartedError{err}
+	}
+	if len(fresh) == 0 {
+		return nil
+	}
+	unfinished = fresh
+	if err := work(ctx, tx.User(), fresh); err != nil {
+		return err
+	}
+	err = m.seal(ctx, session.Exec, fresh)
+	if err == nil {
+		err = tx.Commit()
+	}
+	if err != nil {
+		tx.End(err) // Finding out needs a connection, and there may be only one.
+		if !m.committedAfterAll(ctx, fresh, err) {
+			return fmt.Errorf("inbox: commit: %w", err)
+		}
+	}
+	unfinished = nil
+	return nil
+}
+
+// committedAfterAll reports whether work that succeeded was committed in spite of
+// err: its reply may have been lost, or the handler may have committed by itself.
+// If that cannot be found out, the next try does so.
+func (m *marking) committedAfterAll(ctx context.Context, fresh []*unit, err error) bool {
+	if sqldb.Conflict(err) {
+		return false
+	}
+	if errors.Is(err, sql.ErrTxDone) && ctx.Err() == nil {
+		_ = m.seal(ctx, m.table.Write, fresh) // The read below tells whether this worked.
+	}
+	ctx, cancel := detached(ctx)
+	defer cancel()
+	found, _ := m.committed(ctx, fresh[0], m.stamp)
+	return found
+}
