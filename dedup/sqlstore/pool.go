@@ -87,7 +87,7 @@ func (p *pool) borrow(ctx context.Context) (*sql.Conn, error) {
 func (p *pool) giveBack(conn *sql.Conn, err error) {
 	p.mu.Lock()
 	p.lent--
-	keep := (p.reserve == nil || p.reserve == conn) && p.needsReserve()
+	keep := (p.reserve == nil || p.reserve == conn) && p.needsReserve() && !sqldb.ReadOnly(err)
 	switch {
 	case keep && p.reserve == nil:
 		p.reserve = conn
@@ -103,7 +103,7 @@ func (p *pool) giveBack(conn *sql.Conn, err error) {
 	}
 	p.mu.Unlock()
 	if !keep {
-		_ = conn.Close()
+		sqldb.Release(conn, err)
 	}
 }
 

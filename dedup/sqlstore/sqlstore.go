@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
@@ -36,7 +37,7 @@ const (
 const maxRounds = 50
 
 // maxBadConns bounds how many connections a batch tries when the driver says that
-// it sent nothing. A *sql.DB does this by itself, but a *sql.Conn does not.
+// it sent nothing, or the server that it is no longer the primary.
 const maxBadConns = 3
 
 // Config sets up a [Store]. Only Dialect is required.
@@ -77,6 +78,9 @@ type Store struct {
 	pool    *pool
 	guesser *guesser
 	closing sync.Once
+	// noAutocommit is whether a MySQL session has been seen with autocommit off.
+	// Every statement is then put in a transaction.
+	noAutocommit atomic.Bool
 }
 
 // New checks the schema, creating it if need be, and starts the purge. Any
@@ -88,7 +92,14 @@ func New(ctx context.Context, db *sql.DB, config Config) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("sqlstore: %w", err)
 	}
-	return &Store{table: table, pool: joinPool(db), guesser: newGuesser()}, nil
+	s := &Store{table: table, pool: joinPool(db), guesser: newGuesser()}
+	if table.LooseTransactions {
+		if err := s.checkAutocommit(ctx, db); err != nil {
+			_ = s.Close()
+			return nil, fmt.Errorf("sqlstore: %w", err)
+		}
+	}
+	return s, nil
 }
 
 // Schema returns the SQL that creates the Store's tables.
@@ -132,7 +143,8 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 		fail(rows, replies, err)
 		s.pool.noteClaims(ops, replies)
 		s.pool.giveBack(conn, err)
-		if !errors.Is(err, driver.ErrBadConn) || try == maxBadConns {
+		unsent := errors.Is(err, driver.ErrBadConn) || sqldb.ReadOnly(err)
+		if !unsent || try == maxBadConns {
 			break
 		}
 	}
@@ -182,7 +194,7 @@ func (s *Store) applyOn(ctx context.Context, conn *sql.Conn, rows []*row, ops []
 func fail(rows []*row, replies []dedup.Reply, err error) {
 	for _, r := range rows {
 		for _, i := range r.ops {
-			replies[i] = dedup.Reply{Err: fmt.Errorf("sqlstore: %w", err)}
+			replies[i] = dedup.Reply{Err: fmt.Errorf("sqlstore: %w", sqldb.Explain(err))}
 		}
 	}
 }

@@ -19,14 +19,6 @@ const (
 	replaceReturning = ` ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp, state = excluded.state,
  owner = excluded.owner, expires_at = excluded.expires_at, data = excluded.data
  WHERE stored.stamp = excluded.prior RETURNING id`
-
-	// MySQL assigns from left to right, so stamp comes last.
-	replaceMySQL = ` ON DUPLICATE KEY UPDATE
- state = IF(stamp = VALUES(prior), VALUES(state), state),
- owner = IF(stamp = VALUES(prior), VALUES(owner), owner),
- expires_at = IF(stamp = VALUES(prior), VALUES(expires_at), expires_at),
- data = IF(stamp = VALUES(prior), VALUES(data), data),
- stamp = IF(stamp = VALUES(prior), VALUES(stamp), stamp)`
 )
 
 func idsOf(rows []*row) [][]byte {
@@ -42,6 +34,14 @@ func (s *Store) read(ctx context.Context, conn *sql.Conn, rows []*row) error {
 	if len(rows) == 0 {
 		return nil
 	}
+	if s.noAutocommit.Load() {
+		// A bare read would see an old snapshot, or leave one behind.
+		return inTransaction(ctx, conn, func(tx *sql.Tx) error { return s.readOn(ctx, tx, rows) })
+	}
+	return s.readOn(ctx, conn, rows)
+}
+
+func (s *Store) readOn(ctx context.Context, conn sqldb.Conn, rows []*row) error {
 	for _, r := range rows {
 		*r = row{id: r.id, ops: r.ops}
 	}
@@ -66,9 +66,10 @@ func (s *Store) write(ctx context.Context, conn *sql.Conn, rows []*row, stamp in
 	switch {
 	case len(rows) == 0:
 	case s.table.Upserts:
-		won, err = s.insert("INSERT", rows, stamp).Add(replaceReturning).IDs(ctx, conn)
-	case len(rows) == 1:
-		won, err = s.writeAllMySQL(ctx, conn, rows, stamp)
+		won, err = s.table.Query("INSERT INTO ", s.table.Name, " AS stored", recordColumns).
+			Rows(columnsOf(rows, stamp)...).Add(replaceReturning).IDs(ctx, conn)
+	case len(rows) == 1 && !s.noAutocommit.Load():
+		won, err = s.writeOneMySQL(ctx, conn, rows, stamp)
 	default:
 		won, err = s.writeAndReadBack(ctx, conn, rows, stamp)
 	}
@@ -82,7 +83,8 @@ func (s *Store) write(ctx context.Context, conn *sql.Conn, rows []*row, stamp in
 	return written, nil
 }
 
-func (s *Store) insert(verb string, rows []*row, stamp int64) *sqldb.Query {
+// columnsOf returns the values of rows, for recordColumns.
+func columnsOf(rows []*row, stamp int64) []sqldb.Column {
 	var stamps, priors, states, owners, data sqldb.Column
 	ttls := sqldb.Column{FromNow: true}
 	for _, r := range rows {
@@ -97,52 +99,5 @@ func (s *Store) insert(verb string, rows []*row, stamp int64) *sqldb.Query {
 		ttls.Ints = append(ttls.Ints, (r.record.TTL + time.Millisecond - 1).Milliseconds())
 		data.Bytes = append(data.Bytes, r.record.Data)
 	}
-	statement := s.table.Query(verb, " INTO ", s.table.Name)
-	if s.table.Upserts {
-		statement.Add(" AS stored")
-	}
-	return statement.Add(recordColumns).Rows(sqldb.Column{Bytes: idsOf(rows)}, stamps, priors, states, owners, ttls, data)
-}
-
-// writeAllMySQL returns the rows' IDs if it is sure to have written them all.
-// MySQL's row count names no rows, and depends on clientFoundRows; but under
-// either setting, only success counts one for each new row, or two for each old.
-func (s *Store) writeAllMySQL(ctx context.Context, conn sqldb.Conn, rows []*row, stamp int64) (won [][]byte, err error) {
-	fresh := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.stamp != 0 })
-	old := slices.DeleteFunc(slices.Clone(rows), func(r *row) bool { return r.stamp == 0 })
-	var inserted, replaced int
-	if len(fresh) > 0 {
-		inserted, err = s.insert(s.table.InsertNew, fresh, stamp).Exec(ctx, conn)
-	}
-	if len(old) > 0 && err == nil {
-		replaced, err = s.insert("INSERT", old, stamp).Add(replaceMySQL).Exec(ctx, conn)
-	}
-	if err != nil || inserted != len(fresh) || replaced != 2*len(old) {
-		return nil, err
-	}
-	return idsOf(rows), nil
-}
-
-// writeAndReadBack writes in a transaction, whose locks keep the rows as they
-// are in case it must read which of them are its own.
-func (s *Store) writeAndReadBack(ctx context.Context, conn *sql.Conn, rows []*row, stamp int64) ([][]byte, error) {
-	tx, err := conn.BeginTx(ctx, nil)
-	if err != nil {
-		return nil, err
-	}
-	defer tx.Rollback() //nolint:errcheck // nothing is left to undo after a commit
-	won, err := s.writeAllMySQL(ctx, tx, rows, stamp)
-	if won == nil && err == nil {
-		var id []byte
-		var writer int64
-		err = s.table.Select("id, stamp", s.table.Name, idsOf(rows)).Each(ctx, tx, func() {
-			if writer == stamp {
-				won = append(won, id)
-			}
-		}, &id, &writer)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return won, tx.Commit()
+	return []sqldb.Column{{Bytes: idsOf(rows)}, stamps, priors, states, owners, ttls, data}
 }

@@ -17,7 +17,7 @@ func NoSavepoint(err error) bool { return err != nil && matches(err, nil, "Error
 
 // Explain adds the cure to an error whose own text would not lead to it.
 func Explain(err error) error {
-	if matches(err, []string{"42P05", "26000"}) {
+	if err != nil && matches(err, []string{"42P05", "26000"}) {
 		return fmt.Errorf("%w; behind a pooler that keeps no prepared statements, add default_query_exec_mode=exec to pgx's connection string", err)
 	}
 	return err

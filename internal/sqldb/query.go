@@ -104,16 +104,20 @@ func (q *Query) Rows(columns ...Column) *Query {
 	}
 	q.Add(" VALUES ")
 	for row := range columns[0].Bytes {
-		q.comma(row).Add("(")
-		for i, c := range columns {
-			q.comma(i).offset(c)
-			if c.Bytes != nil {
-				q.Bytes(c.Bytes[row])
-			} else {
-				q.Int(c.Ints[row])
-			}
+		q.comma(row).Add("(").Row(row, columns...).Add(")")
+	}
+	return q
+}
+
+// Row appends one row's values, with commas between them.
+func (q *Query) Row(row int, columns ...Column) *Query {
+	for i, c := range columns {
+		q.comma(i).offset(c)
+		if c.Bytes != nil {
+			q.Bytes(c.Bytes[row])
+		} else {
+			q.Int(c.Ints[row])
 		}
-		q.Add(")")
 	}
 	return q
 }

@@ -1,7 +1,6 @@
 package sqltest
 
 import (
-	"bytes"
 	"context"
 	"database/sql"
 	"errors"
@@ -81,7 +80,7 @@ func TestConcurrentDuplicatesCommitOnce(t *testing.T) {
 		for _, outcome := range []dedup.Outcome{dedup.RolledBack, dedup.Committed, dedup.AlreadyCommitted} {
 			assert.Equal(t, len(keys), events.Count(outcome), outcome)
 		}
-	}, testdb.Plain, testdb.Unusual)
+	}, testdb.Plain, testdb.Unusual, testdb.Pooled)
 }
 
 func TestBadMessageFailsAloneInABatch(t *testing.T) {
@@ -125,7 +124,7 @@ func TestBadMessageFailsAloneInABatch(t *testing.T) {
 		assertEffects(t, db, 98)
 		assert.Greater(t, largest.Load(), int64(1))
 		assert.LessOrEqual(t, largest.Load(), int64(40))
-	}, testdb.Plain, testdb.Unusual)
+	}, testdb.Plain, testdb.Unusual, testdb.Pooled)
 }
 
 func TestDoStoresItsResult(t *testing.T) {
@@ -271,7 +270,7 @@ func TestLostCommitReply(t *testing.T) {
 		for _, stayDown := range []bool{false, true} {
 			call := dedup.Call{Key: fmt.Sprint(stayDown)}
 			lost := proxy.LoseReply(func(request []byte) bool {
-				commit := bytes.Contains(bytes.ToUpper(request), []byte("COMMIT"))
+				commit := commitRequest(request)
 				proxy.Down.Store(commit && stayDown)
 				return commit
 			})

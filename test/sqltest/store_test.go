@@ -36,7 +36,7 @@ func TestStoreConformance(t *testing.T) {
 		store := newStore(t, db, sqlstore.Config{Dialect: d.Dialect})
 		storetest.Run(t, store)
 		history.Check(t, store, nil)
-	}, testdb.Plain, testdb.Unusual)
+	}, testdb.Plain, testdb.Unusual, testdb.Pooled)
 }
 
 // throughProxy opens d again, behind a proxy.

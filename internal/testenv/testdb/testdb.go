@@ -221,6 +221,7 @@ var Unusual = map[string]Variant{
 	"PostgreSQL one connection":          {Postgres, "default_query_exec_mode=simple_protocol", 1},
 	"MariaDB serializable, found rows":   {MariaDB, "tx_isolation='SERIALIZABLE'&clientFoundRows=true", 8},
 	"MariaDB one connection, found rows": {MariaDB, "clientFoundRows=true&time_zone='%2B05:00'", 1},
+	"MariaDB, autocommit off":            {MariaDB, "autocommit=0", 8},
 	"MySQL serializable":                 {MySQL, "transaction_isolation='SERIALIZABLE'", 8},
 	"MySQL found rows":                   {MySQL, "clientFoundRows=true&sql_mode='NO_BACKSLASH_ESCAPES,ANSI_QUOTES'", 8},
 	"SQLite WAL":                         {SQLite, "_pragma=busy_timeout(5000)&_pragma=journal_mode(WAL)", 8},
