@@ -13,7 +13,8 @@ import (
 type workContext struct {
 	attempt *attempt
 	// isLock leaves the caller's ID in place: a lock is not a unit of work.
-	isLock bool
+	isLock      bool
+	transaction transactionWatch
 
 	mu          sync.Mutex
 	child       context.Context
@@ -64,5 +65,22 @@ func (c *workContext) Value(key any) any {
 	if key == (idKey{}) && !c.isLock {
 		return &c.attempt.id
 	}
-	return c.current(false).Value(key)
+	value := c.current(false).Value(key)
+	c.transaction.lookedUp(key, value)
+	return value
+}
+
+// passContext is the context that a message has while a [Pass] invokes its handler.
+type passContext struct {
+	context.Context
+	pass *Pass
+}
+
+func (c *passContext) Value(key any) any {
+	if key == (messageKey{}) {
+		return c.pass
+	}
+	value := c.Context.Value(key)
+	c.pass.transaction.lookedUp(key, value)
+	return value
 }

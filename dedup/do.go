@@ -30,7 +30,7 @@ type Result struct {
 	Replayed bool   // whether it came from an earlier call
 	// Unrecorded means that the function ran, but the store does not have its
 	// completion: it failed, or another owner had taken the key. The Guard keeps
-	// trying to store it.
+	// trying to store it, unless the function used watermill-sql's transaction.
 	Unrecorded bool
 }
 
@@ -67,6 +67,11 @@ func (g *Guard) Do(ctx context.Context, call Call, fn func(ctx context.Context) 
 		return err
 	}); err != nil {
 		return Result{}, err
+	}
+	if a.inTransaction() {
+		a.release()
+		a.reportInTransaction()
+		return Result{Data: data, Unrecorded: true}, nil
 	}
 	stored := a.complete(record.ForResult(data))
 	return Result{Data: data, Unrecorded: !stored}, nil

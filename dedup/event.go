@@ -40,7 +40,7 @@ const (
 	Conflict    Outcome = "conflict"    // the key was used for different content
 	Rejected    Outcome = "rejected"    // no usable key, or an unreadable record
 	Unavailable Outcome = "unavailable" // the store failed, or the Guard is closed
-	Unguarded   Outcome = "unguarded"   // a keyless message was let through
+	Unguarded   Outcome = "unguarded"   // it ran with no record, as a keyless message does
 )
 
 // What became of started work. For Handled and Failed, Duration is its run time.

@@ -24,6 +24,7 @@ type Guard struct {
 	lockQueues  lockQueues
 
 	mu      sync.Mutex
+	parkers []*parker
 	active  int
 	closed  bool
 	closing chan struct{} // closed by Close

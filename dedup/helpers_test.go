@@ -70,6 +70,7 @@ type rig struct {
 	*testenv.Guard
 	store  *faulty
 	ledger testenv.Ledger
+	tries  testenv.Ledger
 }
 
 // simulate runs test on a simulated clock, so that default leases and waits take no time.

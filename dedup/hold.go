@@ -28,7 +28,21 @@ func (p *Pass) hold(err error) {
 		}
 		return
 	}
+	if IsPermanent(err) {
+		if parksFurtherOut(p.Message) && !p.Nacked() {
+			return
+		}
+		p.advise(advicePark, err)
+	}
 	from, length := p.holdFor(err)
+	if fromNATS(p.wait.ctx) {
+		length = min(length, natsMaxHold-from.Sub(p.wait.began))
+		defer func() {
+			if errors.Is(p.wait.ctx.Err(), context.Canceled) {
+				p.advise(adviceManualAck, err)
+			}
+		}()
+	}
 	closing := p.layer.config.Closing
 	if errors.Is(err, ErrClosed) {
 		closing = nil
@@ -52,7 +66,7 @@ func (p *Pass) hold(err error) {
 
 	// An outer Timeout must not, as it would on every redelivery. But it hides a
 	// shutdown from now on, so the rest stays within a router's CloseTimeout.
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) && !fromSQL(ctx) {
 		select {
 		case <-end.C:
 		case <-closing:

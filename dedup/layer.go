@@ -5,10 +5,13 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/time/rate"
 
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
@@ -21,6 +24,7 @@ type Layer struct {
 	config LayerConfig
 	// troubleSince is when messages began to be refused for want of a store.
 	troubleSince atomic.Pointer[time.Time]
+	advicePaces  *lru.Cache[advised, *rate.Sometimes]
 }
 
 // LayerConfig sets up a [Layer]. Its first fields are those of [Config].
@@ -57,13 +61,16 @@ type Pass struct {
 	outer   *Pass // the same message in a layer further out, if there is one
 	wait    waiter
 	refusal error // by a layer further in
+
+	transaction  transactionWatch
+	reachedInbox bool // a layer further in, which is not a Guard's, had the message
 }
 
 // NewLayer returns a Layer.
 func NewLayer(config LayerConfig) *Layer {
 	config.Lease = cmp.Or(config.Lease, defaultLease)
 	config.Logger = usercode.Logger(config.Logger)
-	return &Layer{config: config}
+	return &Layer{config: config, advicePaces: newAdvicePaces()}
 }
 
 // Handle takes msg through gate. Only the outermost layer hands a failure back,
@@ -74,6 +81,9 @@ func (l *Layer) Handle(msg *message.Message, rules MiddlewareConfig, gate Gate) 
 		return nil, ErrNacked // An outer Retry has handed it in again; its redelivery will run it.
 	}
 	unnamed := p.name(rules)
+	if guard, ok := gate.(*guarded); ok {
+		unnamed = guard.admit(p, rules, unnamed)
+	}
 	if p.outer != nil {
 		return p.throughInside(gate, unnamed)
 	}
@@ -144,7 +154,11 @@ func (p *Pass) name(rules MiddlewareConfig) (err error) {
 
 func (p *Pass) through(gate Gate, unnamed error) ([]*message.Message, error) {
 	if unnamed != nil {
-		return nil, p.layer.Refuse(p.wait.ctx, ID{Scope: p.Call.Scope}, p.wait.began, unnamed)
+		err := p.layer.Refuse(p.wait.ctx, ID{Scope: p.Call.Scope}, p.wait.began, unnamed)
+		if guard, ok := gate.(*guarded); ok {
+			err = guard.guard.parkRefused(p, err)
+		}
+		return nil, err
 	}
 	if p.Call.Key == "" {
 		p.report(Unguarded)
@@ -159,6 +173,8 @@ func (p *Pass) throughInside(gate Gate, unnamed error) ([]*message.Message, erro
 		return nil, p.outer.refusal
 	}
 	outputs, err := p.through(gate, unnamed)
+	_, isGuard := gate.(*guarded)
+	p.outer.reachedInbox = p.reachedInbox || !isGuard
 	p.outer.Skipped = p.Skipped
 	if VerdictOf(err).Refusal {
 		p.outer.refusal = err
@@ -199,7 +215,8 @@ func (p *Pass) Wait(obstacle error) error { return p.wait.pause(obstacle) }
 func (p *Pass) Invoke(ctx context.Context, handler message.HandlerFunc) ([]*message.Message, error) {
 	msg := p.Message
 	defer msg.SetContext(msg.Context())
-	msg.SetContext(context.WithValue(ctx, messageKey{}, p))
+	given := &passContext{Context: ctx, pass: p}
+	msg.SetContext(given)
 	outputs, err := handler(msg)
 	err = usercode.Error(err)
 	switch kind := VerdictOf(err).Kind; {
@@ -209,14 +226,37 @@ func (p *Pass) Invoke(ctx context.Context, handler message.HandlerFunc) ([]*mess
 		return nil, err
 	case p.Nacked():
 		return nil, ErrNacked
+	case len(outputs) > 0 && msg.Context() != given:
+		return detachInput(outputs, msg), nil
 	}
 	return outputs, nil
 }
 
+// detachInput puts a copy in the place of an input that is also an output. The
+// copy keeps what the handler put in its context, such as a delay, when the input
+// gets its own context back.
+func detachInput(outputs []*message.Message, input *message.Message) []*message.Message {
+	outputs = slices.Clone(outputs)
+	for i, output := range outputs {
+		if output == input {
+			outputs[i] = input.Copy()
+			outputs[i].SetContext(context.WithoutCancel(input.Context())) // An inner Timeout leaves it cancelled.
+		}
+	}
+	return outputs
+}
+
+// TookTransaction reports whether the handler has taken the transaction of
+// watermill-sql's subscriber from its context. That transaction commits after the
+// ack, so a record of the work that is stored outside it may be false.
+func (p *Pass) TookTransaction() bool { return p.transaction.taken.Load() }
+
 // Nacked reports whether the message has been nacked.
-func (p *Pass) Nacked() bool {
+func (p *Pass) Nacked() bool { return nacked(p.Message) }
+
+func nacked(msg *message.Message) bool {
 	select {
-	case <-p.Message.Nacked():
+	case <-msg.Nacked():
 		return true
 	default:
 		return false
@@ -225,6 +265,12 @@ func (p *Pass) Nacked() bool {
 
 func (p *Pass) report(outcome Outcome) {
 	p.layer.Observe(p.wait.ctx, Event{ID: p.ID(), Outcome: outcome, Duration: time.Since(p.wait.began)})
+}
+
+func (p *Pass) advise(text advice, err error) {
+	id := p.ID()
+	id.Key = id.Key[:min(len(id.Key), MaxKey)]
+	p.layer.advise(p.wait.ctx, id, text, err)
 }
 
 // Observe passes event, under the Layer's namespace, to its [Observer].

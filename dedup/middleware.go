@@ -22,8 +22,9 @@ type MiddlewareConfig struct {
 	// ComparePayload refuses, with [ErrConflict], a key that comes again with
 	// another payload. By default the key alone decides.
 	ComparePayload bool
-	// AllowKeyless runs messages that have no key, unguarded. By default they
-	// are refused with [ErrNoKey].
+	// AllowKeyless runs messages that have no key, unguarded. Without it they are
+	// refused with [ErrNoKey] if Key is set, or if their subscriber has a [Hook]
+	// and so can park them. Any other runs unguarded, and that is logged.
 	AllowKeyless bool
 	// Lease, Retention and Wait override the Guard's.
 	Lease, Retention, Wait time.Duration
@@ -87,7 +88,23 @@ type guarded struct {
 	handler message.HandlerFunc
 }
 
-var errPoisoned = errors.New("dedup: the message went to the poison queue")
+// admit settles what the Guard does with a message before its key is looked at.
+// It clears the key of one that must run unguarded, and returns why one must not
+// run. The message's naming under rules ended with unnamed.
+func (m *guarded) admit(p *Pass, rules MiddlewareConfig, unnamed error) error {
+	switch {
+	case awaitsRequeue(p.Message):
+		p.Call.Key = ""
+		return nil
+	case rules.Key == nil && p.wait.hook == nil && errors.Is(unnamed, ErrNoKey):
+		// Refusing it would block its queue, where it was handled before the Guard came.
+		p.advise(adviceKeyless, unnamed)
+		return nil
+	}
+	return unnamed
+}
+
+var errRequeued = errors.New("dedup: the message was sent on, to a poison queue or for another try")
 
 func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
 	ctx := p.Message.Context()
@@ -105,23 +122,28 @@ func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
 	outputs, won, err := d.acquire()
 	if !won {
 		p.Skipped = err == nil && len(outputs) == 0
-		return outputs, err
+		return outputs, m.guard.parkRefused(p, err)
 	}
 	err = a.run(func(work context.Context) (err error) {
-		poison := watchPoison(p.Message)
+		requeue := watchRequeue(p.Message)
 		defer func() {
-			if poison.end(p.Message) && err == nil {
-				err = errPoisoned
+			if requeue.end(p.Message) && err == nil {
+				err = errRequeued
 			}
 		}()
 		outputs, err = p.Invoke(work, m.handler)
 		return err
 	})
 	switch {
-	case errors.Is(err, errPoisoned):
+	case errors.Is(err, errRequeued):
 		return outputs, nil
 	case err != nil:
 		return nil, err
+	case a.inTransaction():
+		a.release()
+		if !p.reachedInbox {
+			a.reportInTransaction()
+		}
 	case len(outputs) > 0:
 		d.completeWith(outputs)
 	default:

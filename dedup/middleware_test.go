@@ -153,7 +153,7 @@ func TestBadKeysArePermanentAndPaced(t *testing.T) {
 	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
 		for id, want := range map[string]error{"": dedup.ErrNoKey, strings.Repeat("k", dedup.MaxKey+1): dedup.ErrTooLong} {
 			msg, start := newMessage(id), time.Now()
-			err := errOf(r.Middleware(r.effect)(msg))
+			err := errOf(r.MiddlewareWith(dedup.MiddlewareConfig{Key: dedup.KeyFromID})(r.effect)(msg))
 			require.ErrorIs(t, err, want)
 			assert.True(t, dedup.IsPermanent(err))
 			assert.Equal(t, time.Second, time.Since(start))

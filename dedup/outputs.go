@@ -23,8 +23,8 @@ import (
 type delivery struct {
 	*attempt
 	msg *message.Message
-	// settle, if set, is called with the router's verdict on msg.
-	settle func(acked bool)
+	// settle, if set, is called after the router's verdict on msg.
+	settle func(published bool)
 }
 
 // acquire wins the claim, or returns the outputs that are still to be
@@ -45,9 +45,7 @@ func (d *delivery) acquire() (unpublished []*message.Message, won bool, err erro
 		}
 		obstacle := d.startPublishing(done.owner)
 		if obstacle == nil {
-			for _, output := range outputs {
-				output.SetContext(d.ctx)
-			}
+			d.restoreOutputs(outputs)
 			d.report(Republished, time.Since(d.began), nil)
 			return outputs, false, nil
 		}
@@ -89,15 +87,15 @@ func (d *delivery) completeWith(outputs []*message.Message) {
 			output.UUID = uuid.Must(uuid.NewV7()).String() // now, so that every copy has the same
 		}
 	}
-	payload := record.EncodeMessages(outputs)
+	payload := d.encodeOutputs(outputs)
 	if len(payload) > MaxResult {
 		// Completing without them could lose them. Stay claimed until the ack.
 		d.alarm(Unrecorded, "outputs are too large to store; if publishing them fails, the handler runs again",
 			fmt.Errorf("%w: %d bytes, and the limit is %d", ErrResultTooLarge, len(payload), MaxResult))
 		d.startRenewing()
-		d.settle = func(acked bool) {
+		d.settle = func(published bool) {
 			_, _ = d.stopRenewing()
-			if acked {
+			if published {
 				d.complete(record.None, nil)
 			} else {
 				d.release()
@@ -111,8 +109,8 @@ func (d *delivery) completeWith(outputs []*message.Message) {
 }
 
 func (d *delivery) clearOnAck(author Owner) {
-	d.settle = func(acked bool) {
-		if acked {
+	d.settle = func(published bool) {
+		if published {
 			cleared := d.op(Complete, d.retention, record.Body{Sum: d.sum}.Encode())
 			cleared.Owner = author
 			d.record(cleared, time.Now().Add(storeTimeout))
@@ -146,7 +144,8 @@ func (d *delivery) end() {
 		for {
 			select {
 			case <-acked:
-				d.settle(true)
+				// Outputs published in the subscriber's transaction can still be rolled back.
+				d.settle(!d.inTransaction())
 				return
 			case <-closing: // leave a publish in progress the time to finish
 				closing = nil

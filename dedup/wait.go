@@ -55,6 +55,9 @@ func (w *waiter) pause(obstacle error) error {
 			w.hook.StoreFailed(obstacle)
 		}
 	}
+	if w.forMessage && fromNATS(w.ctx) {
+		limit = min(limit, natsMaxWait)
+	}
 	left := limit - time.Since(w.began)
 	if w.ctx.Err() != nil {
 		return fmt.Errorf("%w: %w", obstacle, context.Cause(w.ctx))

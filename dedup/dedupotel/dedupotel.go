@@ -7,6 +7,7 @@ package dedupotel
 
 import (
 	"context"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"go.opentelemetry.io/otel"
@@ -63,17 +64,43 @@ func (t *Tracing) Middleware(h message.HandlerFunc) message.HandlerFunc {
 		ctx, span := t.start(ctx, "process", message.SubscribeTopicFromCtx(ctx), trace.SpanKindConsumer)
 		defer span.End()
 		defer msg.SetContext(msg.Context())
-		msg.SetContext(ctx)
+		msg.SetContext(dedup.ContextWithCarrier(ctx, carrier{t.propagator}))
 
 		outputs, err = h(msg)
-		for _, output := range outputs {
-			if output != nil && !trace.SpanContextFromContext(output.Context()).IsValid() {
-				output.SetContext(trace.ContextWithSpan(output.Context(), span))
+		outputs = slices.Clone(outputs)
+		for i, output := range outputs {
+			if output == nil {
+				continue
 			}
+			// A Guard further out stores what it is given, so the trace goes in the
+			// metadata too. That takes a copy, as the output may be the input, or
+			// share its metadata.
+			outputs[i] = output.Copy()
+			outputs[i].SetContext(traced(output.Context(), ctx))
+			carrier{t.propagator}.Save(ctx, outputs[i])
 		}
 		annotate(span, msg, err)
 		return outputs, err
 	}
+}
+
+// traced returns ctx, with the span of fallback if it has none of its own.
+func traced(ctx, fallback context.Context) context.Context {
+	if trace.SpanContextFromContext(ctx).IsValid() {
+		return ctx
+	}
+	return trace.ContextWithSpan(ctx, trace.SpanFromContext(fallback))
+}
+
+// carrier is the [dedup.Carrier] that keeps a stored output in its trace.
+type carrier struct{ propagator propagation.TextMapPropagator }
+
+func (c carrier) Save(ctx context.Context, output *message.Message) {
+	c.propagator.Inject(traced(output.Context(), ctx), propagation.MapCarrier(output.Metadata))
+}
+
+func (c carrier) Restore(output *message.Message) {
+	output.SetContext(c.propagator.Extract(output.Context(), propagation.MapCarrier(output.Metadata)))
 }
 
 // Publisher wraps p so that each message gets a span, and carries its trace.
@@ -92,12 +119,12 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) (err err
 		if msg.Metadata == nil {
 			msg.Metadata = message.Metadata{}
 		}
-		ctx, carrier := msg.Context(), propagation.MapCarrier(msg.Metadata)
+		ctx, headers := msg.Context(), propagation.MapCarrier(msg.Metadata)
 		if !trace.SpanContextFromContext(ctx).IsValid() { // an outbox relays a trace in the metadata alone
-			ctx = p.tracing.propagator.Extract(ctx, carrier)
+			ctx = p.tracing.propagator.Extract(ctx, headers)
 		}
 		ctx, span := p.tracing.start(ctx, "send", topic, trace.SpanKindProducer)
-		p.tracing.propagator.Inject(ctx, carrier)
+		p.tracing.propagator.Inject(ctx, headers)
 		defer func() {
 			annotate(span, msg, err)
 			span.End()

@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	sdk "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/dedupotel"
@@ -52,4 +53,42 @@ func TestOutcomeIsOnASpanInThePublishersTrace(t *testing.T) {
 		"send orders::Unset", "send orders::Unset", "send paid::Unset",
 		"process orders:failed:Error", "process orders:handled:Unset", "process orders:duplicate:Unset",
 	}, got)
+}
+
+func TestRepublishedOutputStaysInItsFirstTrace(t *testing.T) {
+	provider := sdk.NewTracerProvider()
+	tracing := dedupotel.New(dedupotel.Config{Provider: provider})
+	for name, wrap := range map[string]func(*dedup.Guard, message.HandlerFunc) message.HandlerFunc{
+		"tracing outside": func(g *dedup.Guard, h message.HandlerFunc) message.HandlerFunc {
+			return tracing.Middleware(g.Middleware(h))
+		},
+		"tracing inside": func(g *dedup.Guard, h message.HandlerFunc) message.HandlerFunc {
+			return g.Middleware(tracing.Middleware(h))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			guard := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{})
+			var want []string
+			handler := wrap(guard.Guard, func(msg *message.Message) ([]*message.Message, error) {
+				own, span := provider.Tracer("test").Start(t.Context(), "a trace of its own")
+				delivery := trace.SpanContextFromContext(msg.Context()).TraceID().String()
+				want = []string{delivery, span.SpanContext().TraceID().String(), delivery}
+				return []*message.Message{message.NewMessage("plain", nil), message.NewMessageWithContext(own, "own", nil), msg}, nil
+			})
+			first, second := message.NewMessage("a", nil), message.NewMessage("a", nil)
+			_, err := handler(first)
+			require.NoError(t, err)
+			first.Nack()
+			outputs, err := handler(second)
+			require.NoError(t, err)
+			defer second.Ack()
+
+			require.NoError(t, tracing.Publisher(gochannel.NewGoChannel(gochannel.Config{}, nil)).Publish("paid", outputs...))
+			require.Len(t, outputs, len(want))
+			for i, output := range outputs {
+				assert.Contains(t, output.Metadata.Get("traceparent"), want[i], output.UUID)
+			}
+			assert.Equal(t, 1, guard.Events.Count(dedup.Republished))
+		})
+	}
 }
