@@ -91,4 +91,7 @@ func (b *bench) inbox() {
 		measure(name, true, 256, 0, 0)
 		measure(name, false, 256, 0, 0)
 	}
+	b.pgxInbox(false, 1, 1)
+	b.pgxInbox(false, 256, 1)
+	b.pgxInbox(true, 256, 10)
 }
