@@ -65,8 +65,9 @@ type child struct {
 	Database    *testdb.Database // commit each message through an inbox
 	Batch       bool
 	Outbox      bool
-	DieAt       string // a point at which kill -9 strikes any message with "poison" in its ID
-	Gate        string // a file that handlers wait for
+	Link        *chainLink // be one service of a chain
+	DieAt       string     // a point at which kill -9 strikes any message with "poison" in its ID
+	Gate        string     // a file that handlers wait for
 	WatchMemory bool
 	WatchHeap   bool // note each new peak of the heap
 
@@ -91,6 +92,10 @@ func (c *child) main() {
 	var err error
 	c.journal, err = os.OpenFile(c.Journal, os.O_APPEND|os.O_WRONLY, 0)
 	check(err)
+	if c.Link != nil {
+		c.runChainLink(ctx)
+		return
+	}
 	guard, err := dedup.New(redisstore.New(redis.NewClient(&redis.Options{Addr: c.Redis}), redisstore.Config{}), dedup.Config{
 		Namespace: "faults", Lease: c.Lease,
 		Observer: func(_ context.Context, e dedup.Event) {
