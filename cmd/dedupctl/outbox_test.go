@@ -33,6 +33,7 @@ func TestOutboxIsShownAndMended(t *testing.T) {
 		assert.Contains(t, c.run(exitFailed, "outbox"), "--table-prefix")
 		c.env = append(c.env, "DEDUP_TABLE_PREFIX=shop_")
 		assert.Equal(t, "[]\n", c.run(0, "outbox", "--json"))
+		assert.Contains(t, c.run(0, "doctor"), "schema of shop_outbox_leases")
 
 		tx, err := db.Begin()
 		require.NoError(t, err)

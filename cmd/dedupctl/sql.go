@@ -18,6 +18,7 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
+	"github.com/watermilldedup/watermill-dedup/internal/outboxdb"
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
@@ -153,7 +154,7 @@ func (b *sqlBackend) check(ctx context.Context, r *report) {
 		r.check("database durability", err == nil && durable == 1, "whether commits survive a crash", b.durableFix)
 	}
 	found := false
-	for _, table := range tables {
+	for _, table := range append(outboxdb.Definitions(string(b.dialect)), tables...) {
 		if _, err := b.open(ctx, table); !errors.Is(err, sqldb.ErrNoSchema) {
 			found = true
 			r.attempt("schema of "+b.names.Bare(table.Base), err, "Use the release of dedupctl, and of the service, that matches the schema.")

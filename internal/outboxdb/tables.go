@@ -44,6 +44,11 @@ func leaseColumns(d *sqldb.Dialect) []string {
 	}
 }
 
+// Definitions returns both tables.
+func Definitions(dialect string) []sqldb.Table {
+	return []sqldb.Table{eventsTable(dialect), leasesTable}
+}
+
 // Schema returns the SQL that creates both tables.
 func Schema(dialect string, names sqldb.Names) (string, error) {
 	events, err := eventsTable(dialect).Schema(dialect, names)

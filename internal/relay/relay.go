@@ -32,9 +32,9 @@ const (
 	maxRetries = 32
 	// maxStatements is how many connections the turns use between them.
 	maxStatements = 4
-	// pollsPerDueCheck is how much rarer the search for due retries is than the
-	// search for new events.
-	pollsPerDueCheck = 5
+	// dueInterval is the least time between searches for due retries while those
+	// keep failing. It bounds the load, and the log, of thousands of failing topics.
+	dueInterval = 250 * time.Millisecond
 	// stopGrace is how long a stopping relay waits for its publishes, and then
 	// again to give its leases back.
 	stopGrace = 2 * time.Second
@@ -149,7 +149,7 @@ func (r *relay) startDue(ctx, work context.Context) error {
 	if time.Now().Before(r.nextDueCheck) {
 		return nil
 	}
-	r.nextDueCheck = time.Now().Add(pollsPerDueCheck * r.PollInterval)
+	r.nextDueCheck = time.Now().Add(max(dueInterval, r.PollInterval))
 	// The limit leaves room for every topic that is passed over below.
 	due, err := r.tables.Due(ctx, maxTurns+2*maxRetries+maxAbandoned)
 	if err != nil {
@@ -236,6 +236,9 @@ func (r *relay) settle(ctx context.Context, ended []*turn) error {
 		delete(r.inHand, t.topic)
 		if t.retry {
 			r.retries--
+		}
+		if t.retry && t.err == nil {
+			r.nextDueCheck = time.Time{} // An outage may be over, with many topics due.
 		}
 		if t.more {
 			r.nextPass = time.Time{}
