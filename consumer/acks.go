@@ -95,13 +95,6 @@ func (a *acks) hold(held bool) {
 	a.held = held
 }
 
-// waiting reports whether any ack has yet to go out.
-func (a *acks) waiting() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.finished > 0
-}
-
 // flush acks everything that is finished.
 func (a *acks) flush() {
 	a.mu.Lock()

@@ -96,7 +96,7 @@ func connectAll(ctx context.Context, subs []*subscription, mayCopy func() error)
 // refused reports whether trying again cannot help, as the broker said no to the
 // settings or the user, or the queue is of a kind that we cannot consume.
 func refused(err error) bool {
-	return errors.Is(err, errStream) ||
+	return errors.Is(err, errStream) || errors.Is(err, errNotShared) ||
 		rabbit.HasCode(err, amqp.AccessRefused, amqp.NotAllowed, amqp.PreconditionFailed, amqp.CommandInvalid, amqp.ResourceLocked)
 }
 

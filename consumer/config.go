@@ -47,15 +47,18 @@ type Config struct {
 	// Concurrency is the most handlers that run at once for a queue. Default 64.
 	Concurrency int
 	// Prefetch is the most messages that a queue sends ahead. Fewer are taken at
-	// the start, and while handlers are slow. Default 4 × Concurrency.
+	// the start, and while handlers are slow, unless the queue is ordered. Default
+	// 4 × Concurrency, or 32 with Ordered.
 	Prefetch int
 	// PrefetchBytes is about the most bytes of a queue's messages that are in hand.
-	// One message is always taken, however large. Default 16 MiB.
+	// One message is always taken, however large, and an ordered queue always takes
+	// its Prefetch. Default 16 MiB.
 	PrefetchBytes int
 	// RateLimit is the most deliveries a second that this process handles, for
 	// each queue. Default no limit.
 	RateLimit float64
-	// Ordered handles one message at a time, and retries it in place.
+	// Ordered handles a queue's messages in order, one at a time. It is
+	// [Queue.OrderBy] with one key for all.
 	Ordered bool
 	// RetryDelays is the pause before each retry; after the last, the message is
 	// parked. Default 1 s, 5 s, 30 s, 2 min. Empty but not nil means no retries.
@@ -101,6 +104,14 @@ type Queue struct {
 	Ordered, IgnoreOutages bool
 	// Dedup replaces the Config's.
 	Dedup *dedup.MiddlewareConfig
+
+	// OrderBy makes messages with the same key take effect in the queue's order, one
+	// at a time. Other keys run at once, and a message with no key runs unordered.
+	// One replica is active, unless there are Partitions.
+	OrderBy dedup.KeyFunc
+	// Partitions spreads the keys of OrderBy over that many queues, at most 64, which
+	// the replicas share among themselves. It may be changed in a rolling deploy.
+	Partitions int
 }
 
 // Binding binds a queue to an exchange.
@@ -117,7 +128,10 @@ type Binding struct {
 
 const (
 	maxPrefetch = math.MaxUint16
-	maxDelay    = math.MaxInt32 * time.Millisecond
+	// orderedPrefetch keeps one handler busy, while few messages wait behind a slow one.
+	orderedPrefetch = 32
+	maxPartitions   = 64
+	maxDelay        = math.MaxInt32 * time.Millisecond
 )
 
 func (c Config) withDefaults() Config {
@@ -139,8 +153,12 @@ func (c Config) withDefaults() Config {
 func (c Config) forQueue(q Queue) Config {
 	c.Concurrency = cmp.Or(q.Concurrency, c.Concurrency)
 	c.RateLimit = cmp.Or(q.RateLimit, c.RateLimit)
+	c.Ordered = (c.Ordered || q.Ordered) && q.OrderBy == nil
+	if c.Ordered {
+		c.Concurrency = 1
+		c.Prefetch = cmp.Or(c.Prefetch, orderedPrefetch)
+	}
 	c.Prefetch = cmp.Or(c.Prefetch, min(4*max(c.Concurrency, 1), maxPrefetch))
-	c.Ordered = c.Ordered || q.Ordered
 	c.IgnoreOutages = c.IgnoreOutages || q.IgnoreOutages
 	c.RetryDelays = policy.Schedule(q.RetryDelays, c.RetryDelays)
 	if q.Dedup != nil {
@@ -168,6 +186,18 @@ func (c Config) validate() error {
 		return errors.New("Config.DrainTimeout must not be negative")
 	case t != nil && (t.Queue.GenerateName == nil || t.Exchange.GenerateName == nil || t.TopologyBuilder == nil):
 		return errors.New("Config.Topology needs Queue.GenerateName, Exchange.GenerateName and TopologyBuilder")
+	}
+	return nil
+}
+
+func (q Queue) validate() error {
+	switch {
+	case q.Ordered && q.OrderBy != nil:
+		return errors.New("it has both Ordered and OrderBy; Ordered is for one order over all its messages")
+	case q.Partitions < 0 || q.Partitions > maxPartitions:
+		return fmt.Errorf("it has %d Partitions; there may be up to %d", q.Partitions, maxPartitions)
+	case q.Partitions > 0 && q.OrderBy == nil:
+		return errors.New("it has Partitions, and needs OrderBy to tell which message goes to which")
 	}
 	return nil
 }

@@ -66,6 +66,7 @@ func (c *copier) problem() error {
 // order is a copy that is to be made.
 type order struct {
 	delivery amqp.Delivery
+	key      string // what it is ordered by
 	decision policy.Decision
 	now      time.Time // when that was decided
 	// mayPark allows parking a message that has no room for its history. Otherwise
@@ -96,9 +97,12 @@ func (c *copier) candidates(o order) iter.Seq2[policy.Decision, *rabbit.Outgoing
 	d, decision, now := &o.delivery, o.decision, o.now
 	return func(yield func(policy.Decision, *rabbit.Outgoing) bool) {
 		withHistory := func(decision policy.Decision, reason int) bool {
-			h, queue := decision.History, c.destination(decision, now)
+			h, queue := decision.History, c.destination(decision, o.key, now)
 			h.Reason = h.Reason[:min(len(h.Reason), reason)]
 			out := rabbit.Copy(d, h, queue)
+			if decision.Action == policy.Route {
+				out.KeepPlace()
+			}
 			out.Spare = countRoom
 			if c.waitOf(queue) > 0 {
 				out.Spare = rabbit.DeathRoom(queue)
@@ -141,12 +145,14 @@ func leastNeeded(headers amqp.Table) string {
 	return slices.MaxFunc(names, func(a, b string) int { return len(rabbit.Text(headers[a])) - len(rabbit.Text(headers[b])) })
 }
 
-func (c *copier) destination(decision policy.Decision, now time.Time) string {
+func (c *copier) destination(decision policy.Decision, key string, now time.Time) string {
 	switch decision.Action {
 	case policy.Park:
 		return c.Dead()
 	case policy.Suspect:
 		return c.Suspect()
+	case policy.Route:
+		return c.Partition(policy.PartitionOf(key, c.partitions))
 	}
 	if hop := policy.NextHop(c.waits, decision.History, now); hop > 0 {
 		return c.Delay(hop)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"regexp"
 	"strconv"
 	"time"
@@ -16,6 +17,9 @@ import (
 
 // maxMismatches is more than the arguments that a queue can have.
 const maxMismatches = 32
+
+// defaultDeliveryLimit is that of a quorum queue from RabbitMQ 4.0.
+const defaultDeliveryLimit = 20
 
 var errStream = errors.New("it is a stream, where an ack removes nothing and a new consumer skips what came before; use a classic or quorum queue")
 
@@ -32,6 +36,19 @@ func (d declaration) singleActive() bool { return d.args["x-single-active-consum
 func (d declaration) expires() time.Duration {
 	millis, _ := strconv.ParseInt(rabbit.Text(d.args["x-expires"]), 10, 64)
 	return time.Duration(millis) * time.Millisecond
+}
+
+// deliveryLimit returns how many returns the queue allows a message, if it counts
+// them. A policy, which AMQP cannot see, may allow fewer.
+func (d declaration) deliveryLimit() int {
+	limit, err := strconv.Atoi(rabbit.Text(d.args["x-delivery-limit"]))
+	switch {
+	case err != nil:
+		return defaultDeliveryLimit
+	case limit < 0:
+		return math.MaxInt32
+	}
+	return limit
 }
 
 // temporary reports whether the queue is deleted once nobody consumes it.
@@ -68,7 +85,9 @@ func (d declaration) ensure(ctx context.Context, conn *rabbit.Conn) error {
 	return nil
 }
 
-var mismatch = regexp.MustCompile(`(?s)^PRECONDITION_FAILED - inequivalent arg '([^']+)' .* but current is (?:none|'(.*)'|the value '(.*)' of type '(\w+)')$`)
+// mismatch matches an argument's name and then, unless the broker has cut its reply
+// short, all that follows and the argument's value and type.
+var mismatch = regexp.MustCompile(`(?s)^PRECONDITION_FAILED - inequivalent arg '([^']+)' (.* but current is (?:none|'(.*)'|the value '(.*)' of type '(\w+)')$)?`)
 
 // learn returns how an existing queue was declared, starting from the guess d,
 // and whether it could find out. AMQP has no request for that. But a declaration
@@ -85,10 +104,11 @@ func (d declaration) learn(ctx context.Context, conn *rabbit.Conn) (found declar
 			return found, err == nil, err
 		}
 		match := mismatch.FindStringSubmatch(exception.Reason)
-		if match == nil {
+		// A reply that quotes no value of ours is shorter, so one that was cut is tried without.
+		if match == nil || match[2] == "" && found.args[match[1]] == nil {
 			break
 		}
-		found.correct(match[1], match[2]+match[3], match[4])
+		found.correct(match[1], match[3]+match[4], match[5])
 	}
 	return d, false, nil
 }
@@ -101,8 +121,8 @@ func (d *declaration) correct(name, value, kind string) {
 		d.durable = value == "true"
 	case name == "auto_delete":
 		d.autoDelete = value == "true"
-	case value == "" && kind == "" && d.args[name] != nil:
-		delete(d.args, name)
+	case kind == "" && d.args[name] != nil:
+		delete(d.args, name) // If the queue has another value, the next refusal gives its type.
 	case kind == "bool":
 		d.args[name] = value == "true"
 	case kind != "longstr" && kind != "" && notNumber == nil:

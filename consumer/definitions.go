@@ -71,7 +71,7 @@ func (b *broker) definitions(queues []Queue) ([]byte, error) {
 
 func (d *definitions) add(t *topology) {
 	d.addQueue(t.main)
-	for _, name := range t.helperNames() {
+	for _, name := range append(t.helperNames(), t.orderNames()...) {
 		d.addQueue(t.helper(name))
 	}
 	for _, b := range t.bindings {

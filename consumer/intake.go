@@ -1,16 +1,14 @@
 package consumer
 
 import (
-	"context"
-	"strconv"
+	"errors"
 	"sync"
 	"time"
 
-	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
-	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
-	"github.com/watermilldedup/watermill-dedup/internal/stableid"
 )
+
+var errNoWaitQueues = errors.New("the message is delayed, and the consumer's user may not declare the queues that it would wait in")
 
 // ownReturnsWithin is how soon after a reconnect a redelivery is taken for one
 // that went back with this process's own connection.
@@ -26,8 +24,8 @@ const secureSilence = time.Second
 func (s *session) open() error {
 	s.sub.scheduler.hold()
 	defer s.sub.scheduler.release()
-	for _, l := range s.lanes() {
-		state, err := s.inspect(l.queue)
+	for _, l := range s.lanes {
+		state, err := s.inspect(l.queue.name)
 		if err != nil {
 			return err
 		}
@@ -39,7 +37,7 @@ func (s *session) open() error {
 			return err
 		}
 		delivered, cleared := int64(0), true
-		for _, l := range s.lanes() {
+		for _, l := range s.lanes {
 			count := l.delivered.Load()
 			delivered += count
 			cleared = cleared && (!l.open() || l == s.suspects || l.headCleared.Load() || count >= int64(l.backlog))
@@ -54,36 +52,47 @@ func (s *session) open() error {
 	}
 	// The reply shows that the broker has read the acks before it.
 	s.acks.flush()
-	_, err := s.inspect(s.main.queue)
+	_, err := s.inspect(s.main.queue.name)
 	return err
 }
 
-// admit asks the policy whether a delivery may run as it is.
+// admit sends a delivery on its way.
 func (s *subscription) admit(j *job) {
-	l, session := j.lane, j.lane.session
-	arrival := policy.Arrival{Source: l.source, Redelivered: j.delivery.Redelivered, Trusting: s.trusting.Load(), Now: time.Now()}
-	if arrival.Redelivered {
-		// Only one suspect was in hand, so only the first can be our own.
-		first := l.source != policy.FromSuspect || l.delivered.Load() == 0
-		arrival.Survived = session.resumed && first && arrival.Now.Sub(session.began) < ownReturnsWithin
-	}
-	if arrival.Redelivered && s.policy.InPlace(l.source) {
-		arrival.ReturnsInPlace = s.returnsInPlace(j)
-	}
-
-	decision := s.policy.OnArrival(j.history, arrival)
+	decision := s.onArrival(j)
 	j.history = decision.History
 	switch {
-	case decision.Action == policy.Run || decision.Action == policy.Look:
-		j.looking = decision.Action == policy.Look
+	case decision.Action == policy.Look:
+		j.looking = true
 		s.scheduler.add(j)
-	case arrival.Redelivered:
+	case decision.Action == policy.Run:
+		s.enqueue(j)
+	case j.delivery.Redelivered:
 		s.secure(j, decision)
 		return
 	default:
-		go s.divert(j, decision)
+		s.divert(j, decision)
 	}
-	l.headCleared.Store(true)
+	j.lane.headCleared.Store(true)
+}
+
+// onArrival asks the policy whether a delivery may run as it is.
+func (s *subscription) onArrival(j *job) policy.Decision {
+	l, session, now := j.lane, j.lane.session, time.Now()
+	switch {
+	case j.unreadable != nil:
+		return policy.Parked(j.history, j.unreadable, now)
+	case !s.hasHelpers && j.history.Due.After(now):
+		return policy.Parked(j.history, errNoWaitQueues, now)
+	}
+	arrival := policy.Arrival{Source: l.source, Redelivered: j.delivery.Redelivered, Trusting: s.trusting.Load(), Now: now}
+	if arrival.Redelivered {
+		// Only one suspect was in hand, so only the first can be our own.
+		first := l.source != policy.FromSuspect || l.delivered.Load() == 0
+		arrival.Survived = session.link.resumed && first && now.Sub(session.began) < ownReturnsWithin
+		// Routing is a copy, which starts its count afresh.
+		arrival.NearLimit = !session.routes && s.nearLimit(j)
+	}
+	return s.policy.OnArrival(j.history, arrival)
 }
 
 // secure diverts a redelivery while no handler may start. Were one to crash the
@@ -99,11 +108,12 @@ func (s *subscription) secure(j *job, decision policy.Decision) {
 	if s.copier.blocked() != nil {
 		release()
 	}
-	go func() {
-		defer release()
-		defer time.AfterFunc(copyPatience, release).Stop()
-		s.divert(j, decision)
-	}()
+	overdue := time.AfterFunc(copyPatience, release)
+	j.afterEnd = func() {
+		overdue.Stop()
+		release()
+	}
+	s.divert(j, decision)
 }
 
 // divert moves a delivery that has not run. A broker that is short of memory
@@ -111,25 +121,12 @@ func (s *subscription) secure(j *job, decision policy.Decision) {
 // is, and a late copy is a duplicate.
 func (s *subscription) divert(j *job, decision policy.Decision) {
 	if decision.Action == policy.Park || j.history.Due.After(time.Now()) {
-		s.move(j, decision, time.Now())
-	} else if !s.moveInTime(j, decision) {
-		s.scheduler.add(j)
+		s.moveInOrder(j, decision)
+		return
 	}
-}
-
-// returnsInPlace counts a redelivery that cannot be copied. The count is a quorum
-// queue's own or, for a classic queue, a row of marks in the store.
-func (s *subscription) returnsInPlace(j *job) int {
-	if returns, known := j.brokersCount(); known || s.config.Guard == nil {
-		return returns
-	}
-	identity := stableid.UUID(s.name(), rabbit.IDOf(&j.delivery), string(j.delivery.Body))
-	for n := 1; n < policy.MaxReturnsInPlace; n++ {
-		mark := dedup.Call{Scope: "consumer-returns", Key: identity + "-" + strconv.Itoa(n), Retention: 24 * time.Hour, Wait: dedup.NoWait}
-		result, _ := s.config.Guard.Do(s.handlers, mark, func(context.Context) ([]byte, error) { return nil, nil })
-		if !result.Replayed {
-			return n
+	go func() {
+		if !s.moveInTime(j, decision) {
+			s.enqueue(j)
 		}
-	}
-	return policy.MaxReturnsInPlace
+	}()
 }

@@ -21,18 +21,34 @@ type job struct {
 	size     int       // the bytes that it counts for; zero once it has been shed
 	looking  bool      // it is not due, and only looks at its key
 	started  time.Time // its latest run
+
+	unreadable      error  // why its delay or its key cannot be read
+	key             string // what it is ordered by; empty for nothing
+	turn, isolation place
+	move            policy.Decision // what is done when its turn to be copied comes
+	afterEnd        func()          // may be nil
 }
 
 func (s *subscription) newJob(l *lane, delivery amqp.Delivery) *job {
 	j := &job{lane: l, delivery: delivery, size: len(delivery.Body) + 1}
-	if l.source == policy.FromMain { // There, a history would be the producer's, and mean nothing.
-		rabbit.RestoreReplayed(&j.delivery)
-	} else {
-		j.history = s.Restore(&j.delivery)
+	j.history, j.unreadable = s.restore(&j.delivery, l.queue.name)
+	if j.unreadable == nil {
+		j.key, j.unreadable = s.keyOf(j)
 	}
 	s.jobs.Add(1)
 	l.session.inHand.Add(1)
 	return j
+}
+
+// restore makes a delivery from queue look as its producer sent it, and returns its history.
+func (s *subscription) restore(d *amqp.Delivery, queue string) (history rabbit.History, err error) {
+	if queue != s.name() {
+		return s.Restore(d), nil
+	}
+	// Here a history would be the producer's, and mean nothing.
+	rabbit.RestoreReplayed(d)
+	history.Due, err = policy.DelayedUntil(func(name string) string { return rabbit.Text(d.Headers[name]) }, time.Now)
+	return history, err
 }
 
 func (j *job) ack() {
@@ -54,6 +70,11 @@ func (j *job) drop() {
 	session := j.lane.session
 	j.free()
 	j.lane.leave()
+	j.isolation.leave(j)
+	j.turn.leave(j)
+	if j.afterEnd != nil {
+		j.afterEnd()
+	}
 	session.inHand.Add(-1)
 	session.sub.jobs.Done()
 }

@@ -12,12 +12,16 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 )
 
-// lane is one queue that a session consumes: the main one, the due one or the
-// suspects'. Only the session's goroutine changes its consumers.
+// lane is one queue that a session consumes: the main one, a partition, the due one
+// or the suspects'. Only the session's goroutine changes its consumers.
 type lane struct {
-	session   *session
-	source    policy.Source
-	queue     string
+	session *session
+	source  policy.Source
+	queue   declaration
+	// inPlace is set if the lane's order is kept. It then has one consumer of a fixed
+	// width. A quorum queue takes back the messages of each consumer in turn, and puts
+	// them behind any that came back earlier and have not been taken again.
+	inPlace   bool
 	consumers []*brokerConsumer
 	backlog   int // messages that were ready when it opened
 
@@ -39,6 +43,9 @@ type brokerConsumer struct {
 
 // adjust opens the lane, or gives it the width that d calls for.
 func (l *lane) adjust(d demand) error {
+	if l.inPlace {
+		return l.setConsumers([]int{l.window.base})
+	}
 	now := time.Now()
 	l.mu.Lock()
 	want := l.window.wanted(d)
@@ -81,7 +88,7 @@ func (l *lane) setConsumers(prefetches []int) error {
 	}
 	for _, prefetch := range prefetches[kept:] {
 		if err := l.addConsumer(prefetch); err != nil {
-			return fmt.Errorf("consume from %q: %w", l.queue, err)
+			return fmt.Errorf("consume from %q: %w", l.queue.name, err)
 		}
 	}
 	for _, c := range surplus {
@@ -100,7 +107,7 @@ func (l *lane) addConsumer(prefetch int) error {
 		if err := ch.Qos(prefetch, 0, false); err != nil {
 			return err
 		}
-		deliveries, err := ch.Consume(l.queue, c.tag, false, false, false, false, nil)
+		deliveries, err := ch.Consume(l.queue.name, c.tag, false, false, false, false, nil)
 		if err != nil {
 			return err
 		}
@@ -142,7 +149,7 @@ func (l *lane) take(j *job, c *brokerConsumer) bool {
 	if l.mayWiden && (w.inHand == w.width || w.received == 2*w.width) {
 		l.session.wake()
 	}
-	if bytes <= room || bytes == j.size {
+	if bytes <= room || bytes == j.size || l.inPlace {
 		return true
 	}
 	tooWide := w.overflow(j.size, room)

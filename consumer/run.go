@@ -32,13 +32,18 @@ type run struct {
 	invoke.Run
 	sub       *subscription
 	job       *job
+	unmark    func()
 	concluded atomic.Bool // by the handler's return or by Overran, whichever is first
 }
 
 // runJob runs on a worker, and returns when the handler does.
 func (s *subscription) runJob(j *job) {
 	session := j.lane.session
-	r := &run{sub: s, job: j}
+	unmark, mayRun := s.markRun(j)
+	if !mayRun {
+		return
+	}
+	r := &run{sub: s, job: j, unmark: unmark}
 	r.Terms = dedup.Terms{OwnerWait: ownerWait, StoreWait: storeWait, Stop: session.stopping.Done(), Early: j.looking}
 	if j.lane.source == policy.FromSuspect {
 		r.Terms.StoreWait = ownerWait // While it is in hand, a crash counts against it.
@@ -48,10 +53,10 @@ func (s *subscription) runJob(j *job) {
 		if r.concluded.Swap(true) {
 			s.scheduler.addStuck(-1)
 		} else {
-			s.settle(j, result)
+			r.conclude(result)
 		}
 	}()
-	if session.stopping.Err() != nil {
+	if session.stopped() {
 		result.Err = errStopped
 		return
 	}
@@ -71,6 +76,12 @@ func (s *subscription) runJob(j *job) {
 	}
 }
 
+func (r *run) conclude(result invoke.Result) {
+	r.unmark()
+	r.job.isolation.leave(r.job)
+	r.sub.settle(r.job, result)
+}
+
 // StoreFailed implements [dedup.Hook].
 func (r *run) StoreFailed(err error) { r.sub.health.storeFailed(err) }
 
@@ -79,7 +90,7 @@ func (r *run) StoreFailed(err error) { r.sub.health.storeFailed(err) }
 func (r *run) Overran(err error) {
 	if !r.concluded.Swap(true) {
 		r.sub.scheduler.addStuck(1)
-		r.sub.settle(r.job, invoke.Result{Err: err})
+		r.conclude(invoke.Result{Err: err})
 	}
 }
 

@@ -51,15 +51,22 @@ func newScheduler(config Config, outage *outage, run func(*job)) *scheduler {
 }
 
 func (s *scheduler) add(j *job) {
+	if !s.tryAdd(j) {
+		j.drop() // This may add the next job of its key.
+	}
+}
+
+// tryAdd refuses the job of a session that has ended, as nobody would withdraw it.
+func (s *scheduler) tryAdd(j *job) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if j.lane.session.alive.Err() != nil {
-		j.drop()
-		return
+		return false
 	}
 	s.waiting[j.lane.source] = append(s.waiting[j.lane.source], j)
 	s.count++
 	s.wakeWorker()
+	return true
 }
 
 // withdraw takes out the jobs of a session that have not started.

@@ -1,7 +1,6 @@
 package consumer
 
 import (
-	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -10,7 +9,6 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
-	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 const (
@@ -20,31 +18,33 @@ const (
 	// settledAfter is how long a process must have run before it takes suspects,
 	// who would be blamed if it ended.
 	settledAfter = time.Second
+	// minRoutingPrefetch keeps enough copies on their way to the partitions to feed
+	// every replica, however few handlers each has.
+	minRoutingPrefetch = 256
 )
 
 var errCancelled = errors.New("the broker cancelled the subscription")
 
-// session is one connection's worth of consuming. A delivery can be acked only
-// in its own session; when that ends, the broker takes back all that are not.
+// session is one channel's worth of consuming. A delivery can be acked only in
+// its own session; when that ends, the broker takes back all that are not.
 //
-// One goroutine, in serve, makes every request on the channel.
+// One goroutine at a time makes requests on the channel: first in open, then in serve.
 type session struct {
-	sub     *subscription
-	conn    *rabbit.Conn
-	ch      *amqp.Channel
-	closed  chan *amqp.Error
-	acks    acks
-	began   time.Time
-	resumed bool // this process has had a session before
+	*lifetime
+	sub    *subscription
+	link   *link
+	ch     *amqp.Channel
+	closed chan *amqp.Error
+	done   chan struct{} // closed once it has been served
+	acks   acks
+	began  time.Time
+	routes bool // its deliveries go on to the partitions
 
-	main, due, suspects *lane // the last two are nil for an ordered queue that has none
+	main, due, suspects *lane // the last two are nil if it takes no copies
+	lanes               []*lane
 	tags                int
 	standby             standby
-
-	alive    context.Context // ends once the broker has every delivery back
-	end      context.CancelCauseFunc
-	stopping context.Context // ends with alive, or at a pause or shutdown
-	wakeUp   chan struct{}
+	wakeUp              chan struct{}
 
 	intakes  atomic.Int32 // goroutines that receive deliveries
 	inHand   atomic.Int32
@@ -54,45 +54,57 @@ type session struct {
 	returning []*job // to go back, once no consumer of ours would get them again
 }
 
-func (s *subscription) newSession(ctx context.Context, conn *rabbit.Conn, resumed bool) (*session, error) {
-	defer context.AfterFunc(ctx, conn.Abort)()
-	ch, err := conn.Channel()
+// newSession returns a session that consumes queue: the main one with its helpers,
+// or a partition.
+func (l *link) newSession(queue declaration) (*session, error) {
+	s := l.sub
+	ch, err := l.channel()
 	if err != nil {
 		return nil, err
 	}
 	n := &session{
-		sub: s, conn: conn, ch: ch, closed: ch.NotifyClose(make(chan *amqp.Error, 1)),
-		began: time.Now(), resumed: resumed, wakeUp: make(chan struct{}, 1),
-	}
-	alive, end := context.WithCancelCause(context.Background())
-	stopping, stop := context.WithCancel(ctx)
-	n.alive, n.stopping = alive, stopping
-	n.end = func(cause error) {
-		end(cause)
-		stop()
+		lifetime: newLifetime(l.alive, l.stopping), sub: s, link: l, ch: ch, closed: ch.NotifyClose(make(chan *amqp.Error, 1)),
+		done: make(chan struct{}), began: time.Now(), wakeUp: make(chan struct{}, 1),
 	}
 	// These fail only once the channel is closed, and the lanes see that.
 	n.acks.send = func(tag uint64, multiple bool) { _ = ch.Ack(tag, multiple) }
 	n.acks.sendNack = func(tag uint64) { _ = ch.Nack(tag, false, true) }
 	n.acks.setGather(1)
 
-	newLane := func(source policy.Source, queue string, prefetch, base int) *lane {
-		return &lane{session: n, source: source, queue: queue, window: newWindow(s.config.Concurrency, prefetch, base)}
+	isMain := queue.name == s.name()
+	n.routes = isMain && s.partitions > 0
+	prefetch, first := s.config.Prefetch, s.firstWidth()
+	if n.routes {
+		prefetch = max(prefetch, minRoutingPrefetch)
+		first = prefetch
 	}
-	n.main = newLane(policy.FromMain, s.name(), s.config.Prefetch, s.firstWidth())
-	if s.hasHelpers {
-		n.due = newLane(policy.FromDue, s.Due(), s.config.Prefetch, 1)
-		n.suspects = newLane(policy.FromSuspect, s.Suspect(), 1, 1)
+	n.main = n.addLane(policy.FromMain, queue, prefetch, first)
+	if isMain && s.hasHelpers {
+		n.due = n.addLane(policy.FromDue, s.helper(s.Due()), prefetch, 1)
+		n.suspects = n.addLane(policy.FromSuspect, s.helper(s.Suspect()), 1, 1)
+	}
+	for i := range l.leftPartitions {
+		n.addLane(policy.FromDue, s.partition(i), prefetch, s.config.Concurrency)
 	}
 	return n, nil
 }
 
+func (s *session) addLane(source policy.Source, queue declaration, prefetch, base int) *lane {
+	l := &lane{
+		session: s, source: source, queue: queue, inPlace: s.sub.policy.InPlace(source),
+		window: newWindow(s.sub.config.Concurrency, prefetch, base),
+	}
+	s.lanes = append(s.lanes, l)
+	return l
+}
+
 // firstWidth is the width at which the main queue's window starts. It cannot
-// widen behind a single active consumer, which a queue we cannot inspect may have.
+// widen on an ordered queue, or behind a single active consumer, which a queue we
+// cannot inspect may have.
 func (s *subscription) firstWidth() int {
 	width := 1
 	switch {
-	case s.main.singleActive():
+	case s.ordered || s.main.singleActive():
 		width = s.config.Prefetch
 	case s.mainUnknown:
 		width = s.config.Concurrency
@@ -103,28 +115,9 @@ func (s *subscription) firstWidth() int {
 	return width
 }
 
-func (s *session) lanes() []*lane {
-	if s.due == nil {
-		return []*lane{s.main}
-	}
-	return []*lane{s.main, s.due, s.suspects}
-}
-
-// serve runs the session from its first delivery to its close.
+// serve runs an open session until it has closed.
 func (s *session) serve() {
-	// A request to a broker that hangs must not outlast shutdown.
-	defer context.AfterFunc(s.sub.abandoned, func() { time.AfterFunc(abandonAfter, s.conn.Abort) })()
 	defer s.close()
-	if err := s.open(); err != nil {
-		s.end(err)
-	}
-	if s.stopping.Err() == nil {
-		if s.resumed && !errors.Is(s.sub.health.broker(), errResuming) {
-			s.sub.log.Info("consumer: connected to RabbitMQ again")
-		}
-		s.sub.health.setBroker(nil)
-		s.sub.reportStart(nil)
-	}
 	ticker := time.NewTicker(adjustEvery)
 	defer ticker.Stop()
 	for s.stopping.Err() == nil {
@@ -148,8 +141,14 @@ func (s *session) adjust() error {
 	if err != nil {
 		return err
 	}
-	for _, l := range s.lanes() {
-		wanted := l == s.main || takesCopies && (l == s.due || time.Since(s.sub.began) >= settledAfter)
+	for _, l := range s.lanes {
+		wanted := true
+		switch l {
+		case s.due:
+			wanted = takesCopies
+		case s.suspects:
+			wanted = takesCopies && time.Since(s.sub.began) >= settledAfter
+		}
 		if wanted {
 			d := s.sub.scheduler.demand(l.source)
 			d.room = s.sub.roomFor(l.source)
@@ -167,18 +166,9 @@ func (s *session) adjust() error {
 }
 
 // request makes a request on the session's channel.
-func (s *session) request(fn func(*amqp.Channel) error) error {
-	defer time.AfterFunc(setUpTimeout, s.conn.Abort).Stop()
-	return fn(s.ch)
-}
+func (s *session) request(fn func(*amqp.Channel) error) error { return s.link.request(s.ch, fn) }
 
-func (s *session) inspect(queue string) (state amqp.Queue, err error) {
-	err = s.request(func(ch *amqp.Channel) error {
-		state, err = ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-		return err
-	})
-	return state, err
-}
+func (s *session) inspect(queue string) (amqp.Queue, error) { return s.link.inspect(s.ch, queue) }
 
 // wake has serve adjust the lanes now.
 func (s *session) wake() {

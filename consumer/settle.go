@@ -44,7 +44,7 @@ func (s *subscription) settle(j *job, result invoke.Result) {
 	switch {
 	case decision.Action == policy.Ack:
 		j.ack()
-	case decision.Action == policy.Wait && s.policy.InPlace(j.lane.source):
+	case decision.Action == policy.Wait && j.lane.inPlace:
 		go s.waitInPlace(j, decision)
 	default:
 		go s.move(j, decision, now)
@@ -83,10 +83,10 @@ func (s *subscription) waitInPlace(j *job, decision policy.Decision) {
 // return, which is not counted. From a queue of ours it would be, so there a copy
 // takes its place.
 func (s *subscription) giveBack(j *job) {
-	switch source := j.lane.source; {
-	case j.lane.session.alive.Err() != nil || s.policy.InPlace(source):
+	switch {
+	case j.lane.session.alive.Err() != nil || j.lane.inPlace:
 		j.drop()
-	case source == policy.FromMain || j.wasShed():
+	case j.lane.source == policy.FromMain || j.wasShed():
 		j.requeue()
 	default:
 		go func() {
@@ -101,7 +101,7 @@ func (s *subscription) giveBack(j *job) {
 // long as the delivery is ours.
 func (s *subscription) move(j *job, decision policy.Decision, now time.Time) {
 	session := j.lane.session
-	made, err := s.copier.copy(session.alive, session.stopping, order{delivery: j.delivery, decision: decision, now: now, mayPark: true})
+	made, err := s.copier.copy(session.alive, session.stopping, order{delivery: j.delivery, key: j.key, decision: decision, now: now, mayPark: true})
 	if err != nil {
 		j.drop()
 		return
@@ -118,7 +118,7 @@ func (s *subscription) moveInTime(j *job, decision policy.Decision) bool {
 	defer cancel()
 	// A message with no room for a history goes uncopied for as long as that is safe.
 	returns, _ := j.brokersCount()
-	made, err := s.copier.copy(ctx, ctx, order{delivery: j.delivery, decision: decision, now: time.Now(), mayPark: returns >= policy.MaxReturnsInPlace})
+	made, err := s.copier.copy(ctx, ctx, order{delivery: j.delivery, decision: decision, now: time.Now(), mayPark: returns >= defaultDeliveryLimit/2})
 	if err == nil {
 		s.moved(j, made)
 	}

@@ -19,17 +19,17 @@ type standby struct {
 // in only while no other takes the copies, as on a queue that has been idle
 // since a deploy.
 func (s *session) takesCopies() (bool, error) {
-	if s.due == nil || !s.sub.main.singleActive() || s.main.open() && s.main.consumers[0].active.Load() {
+	if s.due == nil || s.sub.elects || !s.sub.main.singleActive() || s.main.open() && s.main.consumers[0].active.Load() {
 		return true, nil
 	}
 	if time.Now().Before(s.standby.until) {
 		return s.standby.takesCopies, nil
 	}
-	due, err := s.inspect(s.due.queue)
+	due, err := s.inspect(s.due.queue.name)
 	if err != nil {
 		return false, err
 	}
-	suspects, err := s.inspect(s.suspects.queue)
+	suspects, err := s.inspect(s.suspects.queue.name)
 	others := due.Consumers - len(s.due.consumers)
 	s.standby = standby{
 		takesCopies: others <= 0 && due.Messages+suspects.Messages > 0,

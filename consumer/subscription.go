@@ -12,6 +12,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
@@ -34,6 +35,7 @@ var ErrDrainTimeout = errors.New("consumer: work was still running after Config.
 //
 //	session, window   how much is in hand
 //	intake.go         may it run as it is?
+//	order.go          is it its key's turn?
 //	scheduler         what may run now
 //	run.go            the handler, and its verdict
 //	settle.go         ack, or copy and ack
@@ -44,6 +46,11 @@ type subscription struct {
 	dialer *rabbit.Dialer
 	log    *slog.Logger
 	handle func(*run, *message.Message) invoke.Result
+
+	orderBy   dedup.KeyFunc // nil unless the queue has OrderBy
+	turns     *lines        // of jobs that are to run, by key
+	moves     *lines        // of jobs that are to be copied, by key
+	isolation *lines        // of jobs that may be crashing the process
 
 	copier    *copier
 	scheduler *scheduler
@@ -70,18 +77,17 @@ func (b *broker) newSubscription(q Queue) (*subscription, error) {
 	if err != nil {
 		return nil, fmt.Errorf("consumer: queue %.80q: %w", q.Name, err)
 	}
-	if config.Ordered {
-		config.Concurrency = 1
-		config.Prefetch = 1
-	}
 	s := &subscription{
-		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: config.Ordered},
+		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: t.ordered}, orderBy: q.OrderBy,
 		dialer: b.dialer.Named(t.name()), log: config.Logger.With("queue", t.name()),
 		late: newLateFailures(), started: make(chan error, 1),
 	}
 	s.copier = &copier{topology: t, sender: b.sender, dialer: s.dialer, log: s.log}
 	s.outage = newOutage(config, s.log)
 	s.scheduler = newScheduler(config, s.outage, s.runJob)
+	s.turns = newLines(s.scheduler.add)
+	s.isolation = newLines(s.scheduler.add)
+	s.moves = newLines(func(j *job) { go s.moveInTurn(j) })
 	s.health.setBroker(errNotRunning)
 	return s, nil
 }
@@ -206,26 +212,22 @@ func (s *subscription) runSession(ctx context.Context, conn *rabbit.Conn) (err e
 			return err
 		}
 	}
-	session, err := s.newSession(ctx, conn, s.hadSession)
-	if err != nil {
-		conn.Shut()
-		return err
-	}
+	l := &link{lifetime: newLifetime(context.Background(), ctx), sub: s, conn: conn, resumed: s.hadSession}
 	s.hadSession = true
 	closed := make(chan struct{})
 	s.sessions.Go(func() {
 		defer close(closed)
-		session.serve()
+		l.serve()
 	})
-	<-session.stopping.Done()
-	// An ordered queue's next session must not start before this one's message is back.
-	if ctx.Err() == nil || s.config.Ordered {
+	<-l.stopping.Done()
+	// An ordered queue's next session must not start before this one's messages are back.
+	if ctx.Err() == nil || s.ordered {
 		select {
 		case <-closed:
 		case <-s.stopped:
 		}
 	}
-	return context.Cause(session.alive)
+	return context.Cause(l.alive)
 }
 
 // drain waits for what is in hand, and ends whatever outlasts DrainTimeout.

@@ -36,18 +36,23 @@ var errVanished = errors.New("the queue has been deleted, and with it the bindin
 //	<queue>.dead               parked messages
 //
 // Due copies have a queue of their own so that they neither wait behind a
-// backlog nor reach other consumers of <queue>.
+// backlog nor reach other consumers of <queue>. An ordered queue has more, which
+// are in partitions.go.
 type topology struct {
 	rabbit.Queues
-	topic    string
-	stock    *wamqp.Config
-	bindings []Binding
-	needed   []time.Duration // the waits that the schedule needs
+	topic      string
+	stock      *wamqp.Config
+	bindings   []Binding
+	needed     []time.Duration // the waits that the schedule needs
+	ordered    bool            // by key, or as a whole
+	byKey      bool
+	partitions int
 
 	// The first declare that succeeds corrects these from what the broker has.
 	main        declaration
 	mainUnknown bool            // main is only a guess
 	hasHelpers  bool            // there is more than the dead queue
+	elects      bool            // the replicas choose one to consume the queue
 	waits       []time.Duration // sorted
 	declared    bool
 	// hasDead is unset for a temporary queue until a message is parked. Its dead
@@ -56,20 +61,26 @@ type topology struct {
 }
 
 func newTopology(config Config, q Queue) (*topology, error) {
-	t := &topology{Queues: rabbit.Queues(q.Name), topic: q.Name, stock: config.Topology, bindings: q.Bindings, hasHelpers: !config.Ordered}
+	t := &topology{Queues: rabbit.Queues(q.Name), topic: q.Name, stock: config.Topology, bindings: q.Bindings, hasHelpers: true, partitions: q.Partitions}
+	t.byKey = q.OrderBy != nil
+	t.ordered = config.Ordered || t.byKey
+	t.elects = t.ordered
 	if t.stock != nil {
 		t.Queues = rabbit.Queues(t.stock.Queue.GenerateName(q.Name))
 	}
-	t.main = t.mainDeclaration(config, q)
-	t.needed = append([]time.Duration{policy.ShortestWait}, config.RetryDelays...)
+	t.main = t.mainDeclaration(q)
+	t.needed = []time.Duration{policy.ShortestWait}
+	if !t.ordered {
+		t.needed = append(t.needed, config.RetryDelays...)
+	}
 	long := slices.DeleteFunc(policy.LongWaits(), func(wait time.Duration) bool { return len(t.Delay(wait)) > rabbit.MaxName })
 	t.waits = slices.Compact(slices.Sorted(slices.Values(slices.Concat(t.needed, long))))
-	return t, cmp.Or(config.validate(), t.validate(config))
+	return t, cmp.Or(config.validate(), q.validate(), t.validate(config))
 }
 
 func (t *topology) name() string { return string(t.Queues) }
 
-func (t *topology) mainDeclaration(config Config, q Queue) declaration {
+func (t *topology) mainDeclaration(q Queue) declaration {
 	if t.stock != nil {
 		queue := t.stock.Queue
 		return declaration{name: t.name(), durable: queue.Durable, autoDelete: queue.AutoDelete, exclusive: queue.Exclusive, args: queue.Arguments}
@@ -77,8 +88,8 @@ func (t *topology) mainDeclaration(config Config, q Queue) declaration {
 	main := declaration{name: t.name(), durable: true, args: q.Arguments}
 	if q.Arguments == nil {
 		main.args = quorum(t.Dead())
-		if config.Ordered {
-			main.args["x-single-active-consumer"] = true
+		if t.ordered {
+			main.args = orderedQuorum(t.Dead())
 		}
 	}
 	return main
@@ -89,7 +100,7 @@ func (t *topology) validate(config Config) error {
 	for _, delay := range config.RetryDelays {
 		held += delay
 	}
-	if config.Ordered && held > policy.MaxWaitInPlace {
+	if t.ordered && held > policy.MaxWaitInPlace {
 		return fmt.Errorf("an ordered queue retries in place, so RetryDelays may add up to %v, within the broker's consumer timeout", policy.MaxWaitInPlace)
 	}
 	if t.name() == "" {
@@ -98,6 +109,9 @@ func (t *topology) validate(config Config) error {
 	longest := len(t.Suspect())
 	for _, wait := range t.needed {
 		longest = max(longest, len(t.Delay(wait)))
+	}
+	for _, name := range t.orderNames() {
+		longest = max(longest, len(name))
 	}
 	if longest > rabbit.MaxName {
 		return fmt.Errorf("its name may have %d bytes, to leave room for those of its retry queues", rabbit.MaxName-longest+len(t.name()))
@@ -152,6 +166,10 @@ func (t *topology) helper(name string) declaration {
 	if wait := t.waitOf(name); wait > 0 {
 		args = quorum(t.Due())
 		args["x-message-ttl"] = int32(wait.Milliseconds())
+	} else if t.IsPartition(name) {
+		args = orderedQuorum(t.Dead())
+	} else if slices.Contains(t.orderNames(), name) {
+		args = amqp.Table{"x-queue-type": "quorum"}
 	}
 	if t.main.temporary() {
 		args["x-expires"] = max(t.main.expires(), minHelperLife).Milliseconds()
@@ -175,6 +193,9 @@ func (t *topology) declare(ctx context.Context, conn *rabbit.Conn, log *slog.Log
 		log.Warn("consumer: the queue has been deleted; declaring it again, with only the bindings that are set here")
 	}
 	if err := t.declareHelpers(ctx, conn, log); err != nil {
+		return err
+	}
+	if err := t.declareOrder(ctx, conn, log); err != nil {
 		return err
 	}
 	if t.stock != nil {
@@ -206,10 +227,6 @@ func (t *topology) inspect(ctx context.Context, conn *rabbit.Conn, exists bool) 
 	case t.mainUnknown:
 		err = refuseStream(ctx, conn, t.name())
 	}
-	if err == nil && !t.hasHelpers {
-		// An ordered consumer adds nothing to them, but takes what an earlier one left.
-		t.hasHelpers, err = t.helper(t.Due()).find(ctx, conn)
-	}
 	return err
 }
 
@@ -228,6 +245,10 @@ func (t *topology) declareHelpers(ctx context.Context, conn *rabbit.Conn, log *s
 		if rabbit.HasCode(err, amqp.AccessRefused) && !t.declared && wait > 0 && !slices.Contains(t.needed, wait) {
 			log.Warn("consumer: a wait queue is missing and may not be declared; long delays will take more hops", "missing", name)
 			t.waits = slices.DeleteFunc(t.waits, func(other time.Duration) bool { return other == wait })
+		} else if name != t.Dead() && t.canDoWithout(err) {
+			log.Warn("consumer: a helper queue is missing and may not be declared; delayed messages will be parked", "missing", name)
+			t.hasHelpers = false
+			break
 		} else if err != nil {
 			return err
 		}

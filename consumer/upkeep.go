@@ -37,7 +37,11 @@ type upkeep struct {
 func (s *subscription) keepAlive(ctx context.Context) {
 	u := &upkeep{sub: s, lastErr: map[string]string{}}
 	var loops sync.WaitGroup
-	for _, queue := range append(s.helperNames(), s.name()) {
+	queues := append(s.helperNames(), s.name())
+	if s.partitions > 0 {
+		queues = append(queues, s.Wanting(s.partitions))
+	}
+	for _, queue := range queues {
 		loops.Go(func() { u.keep(ctx, queue) })
 	}
 	loops.Wait()
@@ -105,7 +109,7 @@ func (u *upkeep) renew(ctx context.Context, queue string) error {
 	}
 	return conn.WithChannel(ctx, func(ch *amqp.Channel) error {
 		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-		keepsOrder := queue == s.name() && (s.config.Ordered || s.main.singleActive() || s.mainUnknown)
+		keepsOrder := queue == s.name() && (s.ordered || s.main.singleActive() || s.mainUnknown)
 		if err != nil || state.Consumers > 0 || keepsOrder || queue == s.Dead() && isBeingWalked(ch, state) {
 			return err
 		}
@@ -139,12 +143,7 @@ func (s *subscription) copyOn(ctx context.Context, d amqp.Delivery, queue string
 	if queue == s.Dead() {
 		return s.copier.deliver(ctx, ctx, rabbit.BareCopy(&d, queue))
 	}
-	var history rabbit.History
-	if queue == s.name() {
-		rabbit.RestoreReplayed(&d)
-	} else {
-		history = s.Restore(&d)
-	}
+	history, unreadable := s.restore(&d, queue)
 	if d.Redelivered {
 		history = policy.CountReturn(history, map[string]policy.Source{s.Due(): policy.FromDue, s.Suspect(): policy.FromSuspect}[queue])
 	}
@@ -152,7 +151,11 @@ func (s *subscription) copyOn(ctx context.Context, d amqp.Delivery, queue string
 	if history.Due.IsZero() { // A copy without a due time is due when it leaves its wait queue.
 		history.Due = now.Add(s.waitOf(queue))
 	}
-	_, err := s.copier.copy(ctx, ctx, order{delivery: d, decision: policy.Decision{Action: policy.Wait, History: history}, now: now, mayPark: true})
+	decision := policy.Decision{Action: policy.Wait, History: history}
+	if unreadable != nil {
+		decision = policy.Parked(history, unreadable, now)
+	}
+	_, err := s.copier.copy(ctx, ctx, order{delivery: d, decision: decision, now: now, mayPark: true})
 	return err
 }
 
@@ -172,7 +175,7 @@ func (s *subscription) deleteTemporaryHelpers() {
 	if exists, err := s.main.find(ctx, conn); exists || err != nil {
 		return
 	}
-	names := slices.DeleteFunc(s.helperNames(), func(name string) bool { return name == s.Dead() })
+	names := slices.DeleteFunc(append(s.helperNames(), s.orderNames()...), func(name string) bool { return name == s.Dead() })
 	_ = conn.WithChannel(ctx, func(ch *amqp.Channel) error {
 		for _, name := range names {
 			state, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)

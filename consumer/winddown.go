@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"slices"
 	"time"
 )
 
@@ -9,50 +10,39 @@ import (
 const ackLinger = 50 * time.Millisecond
 
 // windDown gives back what has not started, and waits for the rest.
+//
+// An ordered lane stays open, and its messages go back when the channel closes. Only
+// that returns them to the head of the queue before another consumer can start.
 func (s *session) windDown() {
-	// Cancelling a single active consumer hands over at once. An ordered one keeps
-	// its place until its message is finished, and takes no other meanwhile.
-	ordered := s.sub.config.Ordered
-	if ordered {
-		s.acks.hold(true)
-	} else {
-		s.closeLanes()
-	}
-	for s.alive.Err() == nil && s.sub.abandoned.Err() == nil {
-		s.giveBackWaiting()
-		if s.inHand.Load() == 0 && (ordered || s.intakes.Load() == 0) {
-			break
-		}
-		sleep(s.alive, pollEvery)
-	}
-	// While the ack of a finished message is held, no other can be on its way, so
-	// cancelling is safe and spares the next one a return. Otherwise the channel is
-	// just closed, which returns a message before it hands over.
-	if ordered && s.due == nil && s.acks.waiting() {
-		s.closeLanes()
-	}
-	s.acks.hold(false)
-}
-
-func (s *session) closeLanes() {
-	for _, l := range s.lanes() {
-		if s.alive.Err() != nil {
-			return
+	for _, l := range s.lanes {
+		if l.inPlace || s.alive.Err() != nil {
+			continue
 		}
 		if err := l.close(); err != nil {
 			s.end(err)
 		}
+	}
+	// Each ack would bring another message, only for it to go back.
+	s.acks.hold(s.main.inPlace)
+	defer s.acks.hold(false)
+	stillOpen := int32(len(s.main.consumers))
+	for s.alive.Err() == nil && s.sub.abandoned.Err() == nil {
+		s.giveBackWaiting()
+		if s.inHand.Load() == 0 && s.intakes.Load() == stillOpen {
+			break
+		}
+		sleep(s.alive, pollEvery)
 	}
 }
 
 // close sends the acks that are due, and returns every other delivery.
 func (s *session) close() {
 	s.acks.flush()
-	if s.main.delivered.Load() > 0 || s.due != nil && s.due.delivered.Load() > 0 {
+	if slices.ContainsFunc(s.lanes, func(l *lane) bool { return l.delivered.Load() > 0 }) {
 		sleep(s.alive, ackLinger)
 	}
 	s.end(nil)
-	s.conn.Shut(func() { _ = s.ch.Close() })
+	s.link.conn.CloseChannel(s.ch)
 	for s.intakes.Load() > 0 {
 		time.Sleep(pollEvery)
 	}
@@ -87,6 +77,9 @@ func (s *session) giveBack(jobs []*job) {
 
 // giveBackWaiting gives back every job that has not started.
 func (s *session) giveBackWaiting() {
+	for _, waiting := range []*lines{s.sub.turns, s.sub.moves, s.sub.isolation} {
+		s.giveBack(waiting.withdraw(s))
+	}
 	s.giveBack(s.takeReturning())
 	s.giveBack(s.sub.scheduler.withdraw(s))
 }

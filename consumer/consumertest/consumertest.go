@@ -40,7 +40,8 @@ type Result struct {
 	// Retries and Deferrals count how often it came back, with and without
 	// spending an attempt.
 	Retries, Deferrals int
-	// Waits is how long the broker would have held it, each time.
+	// Waits is how long the broker would have held it, each time. The first is
+	// for its own delay, if it has one.
 	Waits []time.Duration
 	// Err is its last error, if it was not acked.
 	Err error
@@ -52,6 +53,7 @@ type Queue struct {
 	name     string
 	chain    message.HandlerFunc
 	policy   policy.Settings
+	orderBy  dedup.KeyFunc
 	onParked func(*message.Message, error)
 }
 
@@ -75,7 +77,8 @@ func New(t testing.TB, config consumer.Config, queue consumer.Queue, handler mes
 	if config.Topology != nil {
 		q.name = config.Topology.Queue.GenerateName(queue.Name)
 	}
-	q.policy = policy.Settings{RetryDelays: policy.Schedule(queue.RetryDelays, config.RetryDelays), Ordered: config.Ordered || queue.Ordered}
+	q.policy = policy.Settings{RetryDelays: policy.Schedule(queue.RetryDelays, config.RetryDelays), Ordered: config.Ordered || queue.Ordered || queue.OrderBy != nil}
+	q.orderBy = queue.OrderBy
 	guard := []message.HandlerMiddleware{config.Guard.MiddlewareWith(*cmp.Or(queue.Dedup, &config.Dedup))}
 	q.chain = invoke.Chain(handler, config.OuterMiddleware, guard, config.Middleware)
 	return q
@@ -115,11 +118,31 @@ func (q *Queue) Deliver(msg *message.Message) Result {
 	}
 
 	var result Result
+	park := func(reason error) Result {
+		if q.onParked != nil {
+			q.onParked(fresh(), reason)
+		}
+		result.Outcome = Parked
+		result.Err = reason
+		return result
+	}
+	due, err := policy.DelayedUntil(msg.Metadata.Get, time.Now)
+	if err == nil && q.orderBy != nil {
+		_, err = policy.OrderKey(q.orderBy, fresh())
+	}
+	if err != nil {
+		return park(err)
+	}
+	source := policy.FromMain
+	if delay := time.Until(due); delay > 0 {
+		result.Waits = append(result.Waits, delay)
+		source = policy.FromDue
+	}
 	for result.Deferrals < MaxDeferrals {
 		copied, run, now := fresh(), &hook{}, time.Now()
 		dedup.SetHook(copied, run)
 		ran := run.Call(q.chain, copied)
-		decision := q.policy.OnVerdict(history, policy.Result{Err: ran.Err, Started: now, Now: now})
+		decision := q.policy.OnVerdict(history, policy.Result{Source: source, Err: ran.Err, Started: now, Now: now})
 		result.Err = decision.Err
 		switch {
 		case decision.Action == policy.Ack && ran.Skipped:
@@ -129,11 +152,7 @@ func (q *Queue) Deliver(msg *message.Message) Result {
 			result.Outcome = Handled
 			return result
 		case decision.Action == policy.Park:
-			if q.onParked != nil {
-				q.onParked(fresh(), decision.Err)
-			}
-			result.Outcome = Parked
-			return result
+			return park(decision.Err)
 		case decision.Outcome == dedup.Retried:
 			result.Retries++
 		default:

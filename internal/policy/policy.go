@@ -22,19 +22,19 @@ const (
 	maxPardons = 2
 )
 
-// An ordered message cannot be copied, so it waits in the consumer's hand.
-const (
-	// MaxReturnsInPlace is well below a quorum queue's default delivery limit of 20.
-	MaxReturnsInPlace = 10
-	// MaxWaitInPlace is within the broker's default consumer timeout of 30 minutes.
-	MaxWaitInPlace = 20 * time.Minute
-)
+// MaxWaitInPlace is the most that an ordered message's waits add up to. It cannot
+// be copied, so it waits in the consumer's hand, and the broker's default consumer
+// timeout is 30 minutes.
+const MaxWaitInPlace = 20 * time.Minute
 
 // maxLookEvery keeps the interval within what its header holds.
 const maxLookEvery = 7 * 24 * time.Hour
 
 // ErrCrashes is the reason for parking a message that keeps coming back.
 var ErrCrashes = errors.New("the message was in hand each time its consumer crashed or lost its connection")
+
+// ErrNearLimit is the reason for parking an ordered message before its queue drops it.
+var ErrNearLimit = errors.New("the message went back to its queue so often, in crashes, lost connections or hand-overs, that it neared the delivery limit")
 
 // Schedule returns a copy of the first retry delays that are set, or the default ones.
 func Schedule(choices ...[]time.Duration) []time.Duration {
@@ -51,7 +51,7 @@ type Source uint8
 
 // The sources.
 const (
-	FromMain    Source = iota // the queue that producers send to
+	FromMain    Source = iota // the queue that producers send to, or one of its partitions
 	FromDue                   // copies whose wait in the broker has ended
 	FromSuspect               // copies that may be crashing the process
 )
@@ -76,6 +76,7 @@ const (
 	Wait                  // bring it back at History.Due, or at once if that has passed
 	Suspect               // move it to the suspects' queue
 	Park                  // move it to the dead queue
+	Route                 // move it to its key's partition
 )
 
 // Decision is an action, and the history that the message goes on with.
@@ -97,9 +98,9 @@ type Arrival struct {
 	Survived bool
 	// Trusting means that this process has run a suspect, and lived.
 	Trusting bool
-	// ReturnsInPlace is how often a message that cannot be copied has come back.
-	ReturnsInPlace int
-	Now            time.Time
+	// NearLimit means that a few more returns would have the broker drop it.
+	NearLimit bool
+	Now       time.Time
 }
 
 // OnArrival decides whether a delivery may run as it is.
@@ -108,16 +109,17 @@ type Arrival struct {
 // a classic queue would not count, and gives the copy a whole delivery limit, at
 // the end of which a quorum queue would drop it.
 func (s Settings) OnArrival(h rabbit.History, a Arrival) Decision {
-	if s.InPlace(a.Source) {
-		if a.ReturnsInPlace >= MaxReturnsInPlace {
-			return Parked(h, ErrCrashes, a.Now)
+	early := h.Due.After(a.Now)
+	if s.InPlace(a.Source) && !early { // A delayed message has no place until it is due.
+		if a.NearLimit {
+			return Parked(h, ErrNearLimit, a.Now)
 		}
 		return Decision{Action: Run, History: h}
 	}
 	if a.Redelivered && !a.Survived {
 		h = CountReturn(h, a.Source)
 	}
-	early, isolated := h.Due.After(a.Now), a.Source == FromSuspect && !a.Redelivered
+	isolated := a.Source == FromSuspect && !a.Redelivered
 	action := Run
 	switch {
 	case h.Crashes >= maxCrashes:
@@ -202,8 +204,13 @@ func (s Settings) OnVerdict(h rabbit.History, r Result) Decision {
 }
 
 func (s Settings) wait(h rabbit.History, r Result, delay time.Duration, outcome dedup.Outcome) Decision {
-	if s.InPlace(r.Source) && delay > MaxWaitInPlace {
-		return Parked(h, fmt.Errorf("an ordered message may wait for %v, not %v: %w", MaxWaitInPlace, delay, r.Err), r.Now)
+	// A wait for the store or for another owner has no limit, as parking would let the
+	// key's next message overtake one that may be running.
+	if s.InPlace(r.Source) && !dedup.VerdictOf(r.Err).Refusal {
+		if delay > MaxWaitInPlace-h.Waited {
+			return Parked(h, fmt.Errorf("an ordered message may wait for %v in all, not %v more: %w", MaxWaitInPlace, delay, r.Err), r.Now)
+		}
+		h.Waited += delay
 	}
 	h.Due = time.Time{} // A due time is rounded up, so with no delay it would be early.
 	if delay > 0 {

@@ -59,9 +59,13 @@ func TestOnVerdict(t *testing.T) {
 		"a look that finds it done":    {settings, history{}, policy.Result{Looked: true}, policy.Ack, "", history{}},
 		"a suspect that ran":           {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.Defer(errBoom, 0)}, policy.Wait, dedup.Deferred, history{Returns: 1}},
 		"a suspect that could not run": {settings, history{Returns: 5}, policy.Result{Source: policy.FromSuspect, Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred, history{Returns: 5, Due: now.Add(time.Second)}},
-		"ordered":                      {ordered, history{}, policy.Result{Err: errBoom}, policy.Wait, dedup.Retried, failed(1, time.Second)},
+		"ordered":                      {ordered, history{}, policy.Result{Err: errBoom}, policy.Wait, dedup.Retried, history{Attempts: 1, Reason: "boom", FailedAt: started, Due: now.Add(time.Second), Waited: time.Second}},
+		"ordered, waits that add up": {ordered, history{Waited: 19 * time.Minute}, policy.Result{Err: dedup.Defer(errBoom, 2*time.Minute)}, policy.Park, dedup.DeadLettered,
+			history{Reason: "an ordered message may wait for 20m0s in all, not 2m0s more: boom", ParkedAt: now, Waited: 19 * time.Minute}},
+		"ordered, a claim held for long": {ordered, history{Waited: 20 * time.Minute}, policy.Result{Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred,
+			history{Due: now.Add(time.Second), Waited: 20 * time.Minute}},
 		"ordered, too long a wait": {ordered, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour)}, policy.Park, dedup.DeadLettered,
-			history{Reason: "an ordered message may wait for 20m0s, not 1h0m0s: boom", ParkedAt: now}},
+			history{Reason: "an ordered message may wait for 20m0s in all, not 1h0m0s more: boom", ParkedAt: now}},
 	} {
 		test.result.Started, test.result.Now = started, now
 		got := test.settings.OnVerdict(test.before, test.result)
@@ -101,8 +105,8 @@ func TestOnArrival(t *testing.T) {
 		"due just now":                 {settings, history{Due: now}, arrival{Source: due}, policy.Run, history{Due: now}},
 		"early":                        {settings, history{Due: later}, arrival{Source: due}, policy.Wait, history{Due: later}},
 		"early, in a long wait":        {settings, history{Due: later, LookEvery: 1}, arrival{Source: due}, policy.Look, history{Due: later, LookEvery: 1}},
-		"ordered":                      {ordered, history{}, arrival{Redelivered: true, ReturnsInPlace: 9}, policy.Run, history{}},
-		"ordered, back ten times":      {ordered, history{}, arrival{Redelivered: true, ReturnsInPlace: 10}, policy.Park, crashed(history{})},
+		"ordered":                      {ordered, history{}, arrival{Redelivered: true}, policy.Run, history{}},
+		"ordered, near its limit":      {ordered, history{}, arrival{Redelivered: true, NearLimit: true}, policy.Park, history{Reason: policy.ErrNearLimit.Error(), ParkedAt: now}},
 	} {
 		test.arrival.Now = now
 		got := test.settings.OnArrival(test.before, test.arrival)

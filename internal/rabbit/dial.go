@@ -215,6 +215,12 @@ func (c *Conn) Shut(steps ...func()) {
 	_ = c.Close()
 }
 
+// CloseChannel closes ch, or the whole connection if the broker does not answer soon.
+func (c *Conn) CloseChannel(ch *amqp.Channel) {
+	defer time.AfterFunc(closeTimeout, c.Abort).Stop()
+	_ = ch.Close()
+}
+
 // WithChannel runs fn on a channel of its own, which a refusal by the broker
 // may close. If ctx ends first, the connection is aborted.
 func (c *Conn) WithChannel(ctx context.Context, fn func(*amqp.Channel) error) error {

@@ -30,6 +30,7 @@ const (
 	headerRoutingKey = headerPrefix + "routing-key"
 	headerExpiration = headerPrefix + "expiration"
 	headerUserID     = headerPrefix + "user-id"
+	headerPriority   = headerPrefix + "priority"
 	headerCC         = headerPrefix + "cc"
 )
 
@@ -43,25 +44,6 @@ const maxReason = 1024
 
 // HistoryRoom is the most that a copy's headers can grow by.
 const HistoryRoom = 4 << 10
-
-// Queues names the queues that serve a queue.
-type Queues string
-
-// Dead holds parked messages.
-func (q Queues) Dead() string { return string(q) + ".dead" }
-
-// own starts the names of the other queues. It is one that users will not have
-// given a queue of theirs, which would be consumed.
-func (q Queues) own() string { return string(q) + ".dedup." }
-
-// Due holds messages that are due for another try.
-func (q Queues) Due() string { return q.own() + "due" }
-
-// Delay holds messages for d, and then passes them to Due.
-func (q Queues) Delay(d time.Duration) string { return q.own() + "wait." + d.String() }
-
-// Suspect holds messages that may be crashing their consumers.
-func (q Queues) Suspect() string { return q.own() + "suspect" }
 
 // History is what has happened to a message. The broker's own counts do not
 // survive a copy, so it is kept in headers.
@@ -78,6 +60,7 @@ type History struct {
 	Due       time.Time     // it must not run before
 	LookEvery time.Duration // how often it looks at its key until then; zero for never
 	LookedAt  time.Time     // when it last did
+	Waited    time.Duration // in the consumer's hand; no copy has it
 }
 
 // Copy returns d, with its history and its original route, addressed to queue.
@@ -99,6 +82,13 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 	out.noteNumber(headerLookEvery, h.LookEvery.Milliseconds())
 	out.noteNumber(headerLookedAt, h.LookedAt.UnixMilli())
 	return out
+}
+
+// KeepPlace moves a copy's priority to a header, so that it overtakes nothing in
+// its queue.
+func (o *Outgoing) KeepPlace() {
+	o.noteNumber(headerPriority, int64(o.Priority))
+	o.Priority = 0
 }
 
 // BareCopy returns d addressed to queue, with whatever history it has.
@@ -199,6 +189,10 @@ func restoreRoute(d *amqp.Delivery) {
 	} {
 		*field = Text(d.Headers[header])
 		delete(d.Headers, header)
+	}
+	if priority, err := strconv.ParseUint(Text(d.Headers[headerPriority]), 10, 8); err == nil {
+		d.Priority = uint8(priority)
+		delete(d.Headers, headerPriority)
 	}
 	if cc, ok := d.Headers[headerCC]; ok {
 		d.Headers["CC"] = cc

@@ -154,13 +154,20 @@ func (r *RabbitMQ) Declare(t TB, queue string, args amqp.Table) {
 	})
 }
 
-// DeleteAtEnd deletes a queue and its usual helpers when t ends. With a few
-// hundred quorum queues, RabbitMQ 3.10 stops accepting connections.
-func (r *RabbitMQ) DeleteAtEnd(t TB, queue string) {
+// DeleteAtEnd deletes a queue and its usual helpers when t ends, and those for each
+// given number of partitions. With a few hundred quorum queues, RabbitMQ 3.10 stops
+// accepting connections.
+func (r *RabbitMQ) DeleteAtEnd(t TB, queue string, partitions ...int) {
 	q := rabbit.Queues(queue)
-	queues := []string{queue, q.Dead(), q.Due(), q.Suspect(), q.Delay(50 * time.Millisecond), q.Delay(200 * time.Millisecond)}
+	queues := []string{queue, q.Dead(), q.Due(), q.Suspect(), q.Active(), q.Delay(50 * time.Millisecond), q.Delay(200 * time.Millisecond)}
 	for _, wait := range append(policy.Schedule(), policy.LongWaits()...) {
 		queues = append(queues, q.Delay(wait))
+	}
+	for _, n := range partitions {
+		queues = append(queues, q.Layout(), q.Sharing(n), q.Wanting(n))
+		for i := range n {
+			queues = append(queues, q.Partition(i))
+		}
 	}
 	t.Cleanup(func() {
 		r.with(t, func(ch *amqp.Channel) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -43,6 +45,7 @@ type backlog struct {
 	count            int
 	size, duplicates int
 	work             time.Duration
+	keys             int // to order by, if any
 }
 
 // drainer starts consuming a queue. It calls counted around every delivery.
@@ -59,6 +62,9 @@ func (l backlog) drain(start drainer) func() result {
 		messages := make([]*message.Message, l.count)
 		for i := range messages {
 			messages[i] = message.NewMessage(ids.next(), body)
+			if l.keys > 0 {
+				messages[i].Metadata.Set(orderHeader, strconv.Itoa(rand.N(l.keys)))
+			}
 		}
 		check(errors.Join(p.Publish(queue, messages...), p.Close()))
 

@@ -10,7 +10,9 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -61,6 +63,9 @@ type child struct {
 	Concurrency int
 	ExitAtReady bool
 	Ordered     bool
+	OrderBy     string // a header
+	Partitions  int
+	FailEvery   int              // fail one run in so many
 	Outputs     bool             // use a router, and publish an output for each message
 	Database    *testdb.Database // commit each message through an inbox
 	Batch       bool
@@ -72,6 +77,7 @@ type child struct {
 	WatchHeap   bool // note each new peak of the heap
 
 	journal *os.File
+	runs    *atomic.Int64
 }
 
 func (c *child) note(kind, id string) {
@@ -89,6 +95,7 @@ func (c *child) reach(point, id string) {
 func (c *child) main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
+	c.runs = &atomic.Int64{}
 	var err error
 	c.journal, err = os.OpenFile(c.Journal, os.O_APPEND|os.O_WRONLY, 0)
 	check(err)
@@ -117,6 +124,9 @@ func (c *child) main() {
 	if c.Outage != "" {
 		config.RetryDelays = quickRetries
 	}
+	if c.FailEvery > 0 {
+		config.RetryDelays = slices.Repeat([]time.Duration{20 * time.Millisecond}, 10)
+	}
 	if c.WatchHeap {
 		go c.watchHeap()
 	}
@@ -131,7 +141,11 @@ func (c *child) main() {
 		}
 		queues, err := consumer.New(config)
 		check(err)
-		queues.Handle(c.Queue, handler)
+		queue := consumer.Queue{Name: c.Queue, Partitions: c.Partitions}
+		if c.OrderBy != "" {
+			queue.OrderBy = dedup.KeyFromHeader(c.OrderBy)
+		}
+		queues.HandleQueue(queue, handler)
 		runner = queues
 	}
 	go func() {
@@ -186,6 +200,9 @@ func (c *child) handle(msg *message.Message) error {
 	c.reach("before the effect", msg.UUID)
 	if _, err := os.Stat(c.Outage); err == nil {
 		return errOutage
+	}
+	if c.FailEvery > 0 && c.runs.Add(1)%int64(c.FailEvery) == 0 {
+		return errors.New("a passing failure")
 	}
 	if c.Gate != "" {
 		c.note("waiting", msg.UUID)

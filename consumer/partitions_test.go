@@ -1,0 +1,131 @@
+package consumer_test
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/watermilldedup/watermill-dedup/consumer"
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+)
+
+func partitioned(n int) consumer.Queue { return consumer.Queue{OrderBy: byAccount, Partitions: n} }
+
+func (r *rig) partitions(n int) (names []string) {
+	for i := range n {
+		names = append(names, fmt.Sprint(r.queue, ".dedup.part.", i))
+	}
+	return names
+}
+
+func TestPartitionsAreSharedEvenly(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	const n = 6
+	broker().DeleteAtEnd(t, r.queue, n)
+	var handledBy [n]atomic.Int32
+	start := func(replica int32) func() error {
+		return r.startQueue(consumer.Config{}, partitioned(n), func(msg *message.Message) error {
+			handledBy[msg.Payload[0]].Store(replica)
+			return r.effect(msg)
+		})
+	}
+	// Probes go straight to the partitions, so that each shows who has it.
+	probes := 0
+	awaitShares := func(want ...int) {
+		testenv.Await(t, time.Minute, "even shares", func() error {
+			for i, partition := range r.partitions(n) {
+				probes++
+				broker().Publish(t, partition, amqp.Publishing{MessageId: fmt.Sprint(probes), Body: []byte{byte(i)}})
+			}
+			r.ledger.AwaitKeys(t, probes)
+			shares := make([]int, 4)
+			for i := range handledBy {
+				shares[handledBy[i].Load()]++
+			}
+			slices.Sort(shares)
+			if !slices.Equal(shares, want) {
+				return fmt.Errorf("they are %v", shares)
+			}
+			return nil
+		})
+	}
+	stopFirst := start(0)
+	start(1)
+	start(2)
+	awaitShares(0, 2, 2, 2)
+	start(3)
+	awaitShares(1, 1, 2, 2)
+	require.NoError(t, stopFirst())
+	awaitShares(0, 2, 2, 2)
+}
+
+// At each step the old replica leaves a backlog in its partitions, and newer messages
+// wait in the queue.
+func TestChangingPartitionsKeepsOrder(t *testing.T) {
+	r, seen := newRig(t, dedup.Config{}), &sequences{}
+	const accounts, each = 12, 10
+	layouts := []int{0, 2, 5, 5, 3, 0, 3}
+	broker().DeleteAtEnd(t, r.queue, 2, 3, 5)
+	var allowed atomic.Int32
+	handler := func(msg *message.Message) error {
+		if seen.count() >= int(allowed.Load()) {
+			return dedup.Defer(errBoom, 20*time.Millisecond)
+		}
+		time.Sleep(2 * time.Millisecond)
+		return seen.effect(msg)
+	}
+	stop := func() error { return nil }
+	for step, n := range layouts {
+		next := r.startQueue(consumer.Config{}, partitioned(n), handler)
+		require.NoError(t, stop())
+		stop = next
+		r.send(events(accounts, step*each, (step+1)*each)...)
+		allowed.Store(int32(step*accounts*each + accounts))
+		seen.await(t, int(allowed.Load()))
+	}
+	allowed.Add(accounts * each)
+	seen.awaitInOrder(t, accounts, len(layouts)*each)
+	require.NoError(t, stop())
+	assert.Zero(t, broker().Depth(t, append(r.partitions(5), r.queue, r.queue+".dead")...))
+}
+
+func TestPartitionedMessageIsAsItWasSentAndIsNotStranded(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	broker().DeleteAtEnd(t, r.queue, 1)
+	stop := r.startQueue(consumer.Config{}, partitioned(1), func(*message.Message) error { return dedup.Defer(errBoom, time.Minute) })
+	sent := event("0", 0)
+	sent.Priority, sent.Expiration, sent.Type = 7, "60000", "paid"
+	r.send(sent)
+	r.Events.Await(t, 1, dedup.Deferred)
+	require.NoError(t, stop())
+
+	// Two releases read these, so they must never change.
+	assert.JSONEq(t, `{"version":1,"partitions":1}`, string(broker().Take(t, r.queue+".dedup.layout", 1)[0].Body))
+	ch := broker().Channel(t)
+	copies, err := ch.Consume(r.partitions(1)[0], "", false, false, false, false, nil)
+	require.NoError(t, err)
+	copied := <-copies
+	require.NoError(t, ch.Close())
+	delete(copied.Headers, "x-delivery-count")
+	delete(copied.Headers, "x-acquired-count")
+	assert.Zero(t, copied.Priority, "it would overtake others")
+	assert.Equal(t, amqp.Table{
+		"account": "0", "x-dedup-attempts": "0", "x-dedup-routing-key": r.queue, "x-dedup-priority": "7", "x-dedup-expiration": "60000",
+	}, copied.Headers)
+
+	r.finish(r.start(consumer.Config{}, func(msg *message.Message) error {
+		assert.Equal(t, message.Metadata{"account": "0"}, msg.Metadata)
+		assert.Equal(t, consumer.Delivery{
+			Queue: r.queue, RoutingKey: r.queue, Attempt: 1, Type: "paid", MessageID: "0/0", Expiration: "60000", Priority: 7,
+		}, consumer.DeliveryOf(msg))
+		return r.effect(msg)
+	}), 1, 1)
+}
