@@ -100,9 +100,6 @@ func (c *copier) candidates(o order) iter.Seq2[policy.Decision, *rabbit.Outgoing
 			h, queue := decision.History, c.destination(decision, o.key, now)
 			h.Reason = h.Reason[:min(len(h.Reason), reason)]
 			out := rabbit.Copy(d, h, queue)
-			if decision.Action == policy.Route {
-				out.KeepPlace()
-			}
 			out.Spare = countRoom
 			if c.waitOf(queue) > 0 {
 				out.Spare = rabbit.DeathRoom(queue)

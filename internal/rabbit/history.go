@@ -76,6 +76,7 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 		out.note(headerParkedAt, h.ParkedAt.UTC().Format(time.RFC3339))
 		return out
 	}
+	out.setPriorityAside()
 	out.noteNumber(headerPardons, int64(h.Pardons))
 	out.noteNumber(headerFailedAt, h.FailedAt.UnixMilli())
 	out.noteNumber(headerDue, h.Due.Add(time.Millisecond-1).UnixMilli()) // Rounding down would make it early.
@@ -84,23 +85,38 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 	return out
 }
 
-// KeepPlace moves a copy's priority to a header, so that it overtakes nothing in
-// its queue.
-func (o *Outgoing) KeepPlace() {
-	o.noteNumber(headerPriority, int64(o.Priority))
-	o.Priority = 0
-}
-
 // BareCopy returns d addressed to queue, with whatever history it has.
 func BareCopy(d *amqp.Delivery, queue string) *Outgoing {
-	return copyOf(d, queue, func(string) bool { return false })
+	out := copyOf(d, queue, func(string) bool { return false })
+	out.setPriorityAside()
+	return out
 }
 
 // FreshCopy returns a parked message addressed to queue, without its history.
 func FreshCopy(d *amqp.Delivery, queue string) *Outgoing {
 	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt,
 		headerPardons, headerFailedAt, headerDue, headerLookEvery, headerLookedAt}
-	return copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
+	out := copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
+	out.Priority = takePriority(out.Headers, out.Priority)
+	return out
+}
+
+// setPriorityAside keeps a copy from overtaking others. From RabbitMQ 4.0 it would
+// hold up those that are due in a wait queue, break the order of a partition, and in
+// the dead queue come round again before the rest had been seen.
+func (o *Outgoing) setPriorityAside() {
+	o.noteNumber(headerPriority, int64(o.Priority))
+	o.Priority = 0
+}
+
+// takePriority removes and returns the priority that was set aside, or else returns current.
+func takePriority(headers amqp.Table, current uint8) uint8 {
+	priority, err := strconv.ParseUint(Text(headers[headerPriority]), 10, 8)
+	delete(headers, headerPriority)
+	if err != nil {
+		return current
+	}
+	return uint8(priority)
 }
 
 // copyOf moves to headers whatever would act again on being published: an
@@ -190,10 +206,7 @@ func restoreRoute(d *amqp.Delivery) {
 		*field = Text(d.Headers[header])
 		delete(d.Headers, header)
 	}
-	if priority, err := strconv.ParseUint(Text(d.Headers[headerPriority]), 10, 8); err == nil {
-		d.Priority = uint8(priority)
-		delete(d.Headers, headerPriority)
-	}
+	d.Priority = takePriority(d.Headers, d.Priority)
 	if cc, ok := d.Headers[headerCC]; ok {
 		d.Headers["CC"] = cc
 		delete(d.Headers, headerCC)
