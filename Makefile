@@ -14,7 +14,7 @@ payments:
 # Installs any missing server, then runs every test. One package runs at a time,
 # as they start servers and some tests hold leases of a second or two.
 test:
-	@for name in redis-server valkey-server rabbitmq-server postgres pgbouncer mariadbd mysqld prometheus docker-compose python3 php; do \
+	@for name in redis-server valkey-server rabbitmq-server postgres pgbouncer mariadbd mysqld prometheus docker-compose python3 php curl; do \
 		scripts/tool $$name >/dev/null || exit; \
 	done
 	for module in $(MODULES); do go -C $$module build -race ./... || exit; done

@@ -3,8 +3,8 @@
 // runs; a retry gets the same response, marked Idempotent-Replayed.
 //
 // Refusals are RFC 9457 problem documents: 400 for a missing or bad key, 403 for
-// an unknown caller, 409 while the first request runs, 410 if its response was
-// too large to keep, 413 for a large body, 422 for a key used for another
+// an unknown caller, 409 if the first request outlasts the wait, 410 if its
+// response could not be kept, 413 for a large body, 422 for a key used for another
 // request, and 503 when the store is down.
 package deduphttp
 
@@ -32,8 +32,11 @@ type Config struct {
 	// AllowKeyless lets a request without a key run, unguarded.
 	AllowKeyless bool
 	// Wait is how long a retry waits for the first request before its 409.
-	// Default 0.
+	// Default 5 s; dedup.NoWait for none.
 	Wait time.Duration
+	// MaxWaiters is how many requests may wait at once, for the store or for a
+	// first request. Past it, a retry gets its 409 at once. Default 1,024.
+	MaxWaiters int
 	// Lease and Retention override the Guard's.
 	Lease, Retention time.Duration
 	// MaxBody is the largest request body. Default 1 MiB.
@@ -44,7 +47,8 @@ type Config struct {
 	// Keep says whether a response with this status is stored. Otherwise the key
 	// is released and a retry runs again. Default every status below 400.
 	Keep func(status int) bool
-	// Logger gets the errors behind a 500. Default slog.Default().
+	// Logger gets the errors behind a 500, and mistakes in the order of
+	// middleware. Default slog.Default().
 	Logger *slog.Logger
 }
 
@@ -53,6 +57,8 @@ const maxResponse = dedup.MaxResult - 1<<20
 
 func (c *Config) prepare() error {
 	c.Scope = cmp.Or(c.Scope, "http")
+	c.Wait = cmp.Or(c.Wait, 5*time.Second)
+	c.MaxWaiters = cmp.Or(c.MaxWaiters, web.DefaultMaxWaiters)
 	c.MaxBody = cmp.Or(c.MaxBody, 1<<20)
 	c.MaxResponse = cmp.Or(c.MaxResponse, 1<<20)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
@@ -62,8 +68,8 @@ func (c *Config) prepare() error {
 	switch {
 	case c.Caller == nil:
 		return errors.New("deduphttp: Config.Caller is required, so that nobody is served another's response")
-	case c.MaxBody < 0 || c.Lease < 0 || c.Retention < 0:
-		return errors.New("deduphttp: Config.MaxBody, Lease and Retention must not be negative")
+	case c.MaxBody < 0 || c.MaxWaiters < 0 || c.Lease < 0 || c.Retention < 0:
+		return errors.New("deduphttp: Config.MaxBody, MaxWaiters, Lease and Retention must not be negative")
 	case c.MaxResponse < 0 || c.MaxResponse > maxResponse:
 		return fmt.Errorf("deduphttp: Config.MaxResponse is %d; it must be between 1 and %d", c.MaxResponse, maxResponse)
 	case len(c.Scope) > dedup.MaxName:
@@ -76,6 +82,9 @@ func (c *Config) prepare() error {
 //
 // A handler behind it is not cancelled when its client disconnects: it runs to
 // the end, so that the retry finds its whole response.
+//
+// The middleware panics if it is given an [http.TimeoutHandler], which belongs
+// outside it.
 func New(guard *dedup.Guard, config Config) (func(http.Handler) http.Handler, error) {
 	if guard == nil {
 		return nil, errors.New("deduphttp: the guard is nil")
@@ -83,16 +92,25 @@ func New(guard *dedup.Guard, config Config) (func(http.Handler) http.Handler, er
 	if err := config.prepare(); err != nil {
 		return nil, err
 	}
+	rs := records{do: guard.Do, inspect: guard.Inspect}
+	waiters := &web.Waiters{Max: config.MaxWaiters, Wait: config.Wait}
 	return func(next http.Handler) http.Handler {
+		web.RefuseTimeoutHandler("deduphttp", next)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if config.unguarded(r) {
 				next.ServeHTTP(w, r)
 				return
 			}
 			config.serve(w, r, func(ctx context.Context, x *exchange) (dedup.Result, error) {
-				return guard.Do(ctx, x.call, func(ctx context.Context) ([]byte, error) {
-					next.ServeHTTP(x.begin(ctx, true))
-					return x.result()
+				x.guard, x.host = guard, web.HostOf(w)
+				return x.host.Run(func(work web.Work) (dedup.Result, error) {
+					return waiters.Do(work, func(wait time.Duration, work web.Work) (dedup.Result, error) {
+						x.call.Wait = wait
+						return x.once(ctx, rs, work)
+					})
+				}, func(ctx context.Context) web.Outcome {
+					next.ServeHTTP(x.begin(ctx))
+					return x.outcome()
 				})
 			})
 		})
@@ -114,20 +132,32 @@ type TxHandler func(w http.ResponseWriter, r *http.Request, tx *sql.Tx) error
 // and a concurrent retry waits for the first request, within the inbox's Timeout,
 // in place of a 409. Every request needs a key, whatever its method.
 func NewTx(in Inbox, config Config, handler TxHandler) (http.Handler, error) {
-	if in == nil || handler == nil || config.AllowKeyless || config.Wait != 0 || config.Lease != 0 {
-		return nil, errors.New("deduphttp: NewTx needs an inbox and a handler, and has no use for AllowKeyless, Wait or Lease")
+	if in == nil || handler == nil || config.AllowKeyless || config.Wait != 0 || config.MaxWaiters != 0 || config.Lease != 0 {
+		return nil, errors.New("deduphttp: NewTx needs an inbox and a handler, and has no use for AllowKeyless, Wait, MaxWaiters or Lease")
 	}
 	if err := config.prepare(); err != nil {
 		return nil, err
 	}
+	var inspect inspectFunc
+	if readable, ok := in.(inspector); ok {
+		inspect = readable.Inspect
+	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		config.serve(w, r, func(ctx context.Context, x *exchange) (dedup.Result, error) {
-			return in.Do(ctx, x.call, func(ctx context.Context, tx *sql.Tx) ([]byte, error) {
-				w, r := x.begin(ctx, false)
+			var tx *sql.Tx
+			do := func(ctx context.Context, call dedup.Call, work web.Work) (dedup.Result, error) {
+				return in.Do(ctx, call, func(ctx context.Context, begun *sql.Tx) ([]byte, error) {
+					tx = begun
+					return work(ctx)
+				})
+			}
+			return x.once(ctx, records{do, inspect}, func(ctx context.Context) ([]byte, error) {
+				w, r := x.begin(ctx)
 				if err := handler(w, r, tx); err != nil {
 					return nil, err
 				}
-				return x.result()
+				outcome := x.outcome()
+				return outcome.Result, outcome.Err
 			})
 		})
 	}), nil
@@ -136,9 +166,6 @@ func NewTx(in Inbox, config Config, handler TxHandler) (http.Handler, error) {
 func (c *Config) unguarded(r *http.Request) bool {
 	return !web.Unsafe(r.Method) || c.AllowKeyless && len(r.Header[keyHeader])+len(r.Header[oldKeyHeader]) == 0
 }
-
-// errNotKept makes the Guard release a key whose response is not to be stored.
-var errNotKept = errors.New("deduphttp: the response's status is not kept")
 
 // serve translates the outcome of do into a response.
 func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.Context, *exchange) (dedup.Result, error)) {
@@ -149,12 +176,12 @@ func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.C
 	}
 	ctx, cancel := web.Detach(r)
 	defer cancel()
-	defer x.removeUploads()
+	defer x.end()
 
 	result, err := do(ctx, x)
 	if err == nil && result.Replayed {
 		err = replay(w, r, result.Data)
-	} else if err == nil || errors.Is(err, errNotKept) {
+	} else if err == nil || errors.Is(err, web.ErrNotKept) {
 		x.recorder.finish()
 		return
 	}
@@ -162,6 +189,9 @@ func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.C
 		p := web.ProblemOf(err)
 		if p.Status == http.StatusInternalServerError {
 			c.Logger.ErrorContext(ctx, "deduphttp: a request failed", "scope", c.Scope, "key", x.call.Key, "error", err)
+		}
+		if x.recorder != nil {
+			x.recorder.discard()
 		}
 		p.Write(w)
 	}

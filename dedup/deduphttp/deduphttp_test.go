@@ -217,14 +217,14 @@ func TestKeyMayBeOptional(t *testing.T) {
 }
 
 func TestRetryWhileTheFirstRuns(t *testing.T) {
-	for _, wait := range []time.Duration{0, time.Minute} {
+	for _, wait := range []time.Duration{dedup.NoWait, 0} {
 		release := make(chan struct{})
 		s := serve(t, deduphttp.Config{Wait: wait}, func(w http.ResponseWriter, r *http.Request) { <-release; echo(w, r) })
 		var first sync.WaitGroup
 		first.Go(func() { assert.Equal(t, 201, s.post().status) })
 		s.Events.Await(t, 1, dedup.Started)
 		assertProblem(t, s.do("POST /orders", "other"), 422, "key_reused")
-		if wait == 0 {
+		if wait == dedup.NoWait {
 			busy := s.post()
 			assertProblem(t, busy, 409, "in_progress")
 			assert.Equal(t, "1", busy.header.Get("Retry-After"))
@@ -235,6 +235,28 @@ func TestRetryWhileTheFirstRuns(t *testing.T) {
 		}
 		first.Wait()
 	}
+}
+
+func TestWaitersAreBounded(t *testing.T) {
+	s := serve(t, deduphttp.Config{Wait: time.Minute, MaxWaiters: 3}, echo)
+	for round := range 2 { // The second finds that the places were given back.
+		key, statuses := fmt.Sprint(round), make(chan int)
+		call := dedup.Call{Scope: "http", Key: deduphttp.RecordKey("ann", "POST", "/orders", key)}
+		_, _ = s.Do(t.Context(), call, func(context.Context) ([]byte, error) {
+			for range 10 {
+				go func() { statuses <- s.post("Idempotency-Key", key).status }()
+			}
+			for range 7 {
+				assert.Equal(t, 409, <-statuses)
+			}
+			assert.Equal(t, 201, s.post("Idempotency-Key", "other"+key).status)
+			return nil, errors.ErrUnsupported
+		})
+		for range 3 {
+			assert.Equal(t, 201, <-statuses)
+		}
+	}
+	assert.EqualValues(t, 4, s.runs.Load())
 }
 
 func TestWhichResponsesAreKept(t *testing.T) {

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 // recorder is the handler's ResponseWriter. It holds the response back until
@@ -19,8 +21,15 @@ import (
 type recorder struct {
 	w     http.ResponseWriter
 	limit int
-	live  bool
+	live  bool // it may send before the handler has finished
+	// gin is w, if that is Gin's. Adapters send only some of a handler's calls here
+	// and the rest to w, so w's status and headers are shared, and writes are sent early.
+	gin web.GinWriter
+	// after takes over when the middleware has returned, as Echo goes on using the
+	// writer that it was given.
+	after http.ResponseWriter
 
+	outer  http.Header // as outer middleware left it
 	header http.Header // the handler's
 	own    http.Header // what the handler had changed when it set the status
 	status int
@@ -28,13 +37,20 @@ type recorder struct {
 	sent   int    // bytes of body
 	length int64  // bytes written in all
 
+	proposed bool // Gin has been given a status
+	timedOut bool // an http.TimeoutHandler has answered for the handler
+
 	started, dropped, hijacked bool
 }
 
 func newRecorder(w http.ResponseWriter, limit int, live bool) *recorder {
-	r := &recorder{w: w, limit: limit, live: live, header: w.Header().Clone()}
+	r := &recorder{w: w, limit: limit, live: live, outer: w.Header(), header: w.Header().Clone()}
 	if r.header == nil {
 		r.header = http.Header{}
+	}
+	if gin, ok := w.(web.GinWriter); ok && live {
+		r.gin = gin
+		r.outer, r.header = r.header, r.outer
 	}
 	return r
 }
@@ -46,11 +62,17 @@ func (r *recorder) Unwrap() http.ResponseWriter { return r.w }
 
 func (r *recorder) WriteHeader(status int) {
 	switch {
+	case r.after != nil:
+		r.after.WriteHeader(status)
+	case r.gin != nil && r.status == 0:
+		r.proposed = r.proposed || status > 0
+		r.gin.WriteHeader(status)
+	case r.gin != nil:
 	case status < 100 || status > 999:
 		panic("invalid WriteHeader code " + strconv.Itoa(status)) // as net/http does
 	case r.status != 0:
 	case status >= http.StatusOK || status == http.StatusSwitchingProtocols:
-		r.status, r.own = status, changes(r.w.Header(), r.header)
+		r.status, r.own = status, changes(r.outer, r.header)
 	case r.live:
 		outer := r.w.Header().Clone()
 		maps.Copy(r.w.Header(), r.header)
@@ -58,6 +80,31 @@ func (r *recorder) WriteHeader(status int) {
 		clear(r.w.Header())
 		maps.Copy(r.w.Header(), outer)
 	}
+}
+
+// commit settles the status and the headers, unless the handler has.
+func (r *recorder) commit() {
+	if r.status != 0 {
+		return
+	}
+	r.status, r.own = http.StatusOK, changes(r.outer, r.header)
+	if r.gin != nil {
+		r.status = r.gin.Status()
+	}
+}
+
+// silent reports whether the handler has left the answer open. A status that was
+// only proposed can still be replaced.
+func (r *recorder) silent() bool { return r.status == 0 && !r.hijacked }
+
+// bypassed reports whether Gin has been given a body that the recorder has not.
+func (r *recorder) bypassed() bool {
+	if r.gin == nil || r.dropped || r.hijacked {
+		return false
+	}
+	// Gin counts bytes after its own middleware has compressed them.
+	countable := r.sent == 0 || r.header.Get("Content-Encoding") == ""
+	return countable && r.gin.Size() > r.sent
 }
 
 // changes returns the headers that differ from those of outer middleware, which
@@ -78,17 +125,19 @@ func changes(outer, now http.Header) http.Header {
 }
 
 func (r *recorder) Write(p []byte) (int, error) {
-	r.WriteHeader(http.StatusOK)
+	if r.after != nil {
+		return r.after.Write(p)
+	}
+	r.commit()
+	r.timedOut = r.timedOut || web.TimedOut(r.status)
 	if r.bodiless() {
 		return 0, http.ErrBodyNotAllowed
 	}
 	r.body = append(r.body, p...)
 	r.length += int64(len(p))
-	if r.length > int64(r.limit) {
-		r.dropped = true
-		if r.live {
-			r.sendEarly()
-		}
+	r.dropped = r.length > int64(r.limit)
+	if r.live && r.dropped || r.gin != nil {
+		r.sendEarly()
 	}
 	return len(p), nil
 }
@@ -99,7 +148,11 @@ func (r *recorder) bodiless() bool {
 
 // Flush implements http.Flusher.
 func (r *recorder) Flush() {
-	r.WriteHeader(http.StatusOK)
+	if r.after != nil {
+		_ = http.NewResponseController(r.after).Flush()
+		return
+	}
+	r.commit()
 	if r.live && !r.hijacked && r.sendEarly() {
 		_ = http.NewResponseController(r.w).Flush()
 	}
@@ -139,7 +192,7 @@ func (r *recorder) send(end int) {
 // guess otherwise.
 func (r *recorder) fixContentType() {
 	_, own := r.own["Content-Type"]
-	if _, outer := r.w.Header()["Content-Type"]; own || outer {
+	if _, outer := r.outer["Content-Type"]; own || outer {
 		return
 	}
 	r.own["Content-Type"] = nil
@@ -154,7 +207,7 @@ func (r *recorder) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if !r.live {
 		return nil, nil, http.ErrNotSupported
 	}
-	if r.status != 0 {
+	if r.status != 0 && r.after == nil {
 		r.send(len(r.body))
 	}
 	conn, rw, err := http.NewResponseController(r.w).Hijack()
@@ -164,9 +217,9 @@ func (r *recorder) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 
 // recorded returns the response of a handler that has returned.
 func (r *recorder) recorded() response {
-	r.WriteHeader(http.StatusOK)
+	r.commit()
 	if r.dropped || r.hijacked {
-		return response{status: r.status, dropped: true, header: http.Header{"Location": r.own["Location"]}}
+		return withoutBody(r.status, r.own)
 	}
 	r.fixContentType()
 	return response{status: r.status, header: r.own, body: r.body}
@@ -174,6 +227,10 @@ func (r *recorder) recorded() response {
 
 // finish sends the rest of the response, and its trailers.
 func (r *recorder) finish() {
+	if r.after != nil {
+		return
+	}
+	defer r.leave(nil, r.w)
 	if r.hijacked {
 		return
 	}
@@ -187,6 +244,23 @@ func (r *recorder) finish() {
 		r.w.Header()[name] = values
 	}
 }
+
+// leave hands the writer over to after, with these of the handler's headers.
+func (r *recorder) leave(own http.Header, after http.ResponseWriter) {
+	maps.Copy(r.w.Header(), own)
+	r.header, r.after = r.w.Header(), after
+}
+
+// discard drops whatever comes later, as the middleware gives an answer of its own.
+func (r *recorder) discard() {
+	r.header, r.after = http.Header{}, nowhere{}
+}
+
+type nowhere struct{}
+
+func (nowhere) Header() http.Header         { return http.Header{} }
+func (nowhere) WriteHeader(int)             {}
+func (nowhere) Write(p []byte) (int, error) { return len(p), nil }
 
 // listed reports whether name is in a header's comma-separated values.
 func listed(values []string, name string) bool {

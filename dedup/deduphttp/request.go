@@ -2,11 +2,8 @@ package deduphttp
 
 import (
 	"bytes"
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -27,16 +24,7 @@ const (
 	maxPresize = 64 << 10
 )
 
-// exchange is a request that has been read and named, and its response so far.
-type exchange struct {
-	config   *Config
-	w        http.ResponseWriter
-	r        *http.Request
-	body     []byte
-	call     dedup.Call
-	inner    *http.Request // the handler's copy of r
-	recorder *recorder
-}
+var errBodyRead = errors.New("outer middleware has read the body; put the body back")
 
 func (c *Config) read(w http.ResponseWriter, r *http.Request) (*exchange, *web.Problem) {
 	key, refusal := keyOf(r.Header)
@@ -61,19 +49,24 @@ func (c *Config) read(w http.ResponseWriter, r *http.Request) (*exchange, *web.P
 	}
 
 	body := buffer.Bytes()[len(content):buffer.Len():buffer.Len()]
+	upload, err := uploadOf(r, body)
 	if len(body) == 0 && r.ContentLength != 0 && !appendForm(buffer, r) && r.ContentLength > 0 {
-		c.Logger.ErrorContext(r.Context(), "deduphttp: outer middleware has read the body, so it cannot be fingerprinted; put the body back", "scope", c.Scope)
+		err = errBodyRead
+	}
+	if err != nil {
+		c.Logger.ErrorContext(r.Context(), "deduphttp: the body cannot be fingerprinted", "scope", c.Scope, "error", err)
 		return nil, new(web.ProblemOf(nil))
 	}
 
-	return &exchange{config: c, w: w, r: r, body: body, call: dedup.Call{
+	return &exchange{config: c, w: w, r: r, body: body, upload: upload, call: dedup.Call{
 		Scope: c.Scope, Key: RecordKey(caller, r.Method, pathOf(r), key), Fingerprint: buffer.Bytes(),
-		Lease: c.Lease, Retention: c.Retention, Wait: cmp.Or(c.Wait, dedup.NoWait),
+		Lease: c.Lease, Retention: c.Retention,
 	}}, nil
 }
 
 // appendForm stands in for a body that outer middleware has parsed as a form, and
-// reports whether there was one. Of a file, only the name and size count.
+// reports whether there was one. Of a file, only the name and size count here;
+// the upload's digest has its content.
 func appendForm(content *bytes.Buffer, r *http.Request) bool {
 	content.WriteString(r.PostForm.Encode())
 	if r.MultipartForm == nil {
@@ -145,45 +138,6 @@ func unquote(value string) (string, bool) {
 		text = append(text, value[i])
 	}
 	return "", false
-}
-
-// begin returns what a handler is called with. Each call starts afresh. If live
-// is set, the handler may send before it has finished.
-func (x *exchange) begin(ctx context.Context, live bool) (http.ResponseWriter, *http.Request) {
-	x.removeUploads()
-	r := x.r.WithContext(ctx)
-	x.inner = r
-	r.Body = io.NopCloser(bytes.NewReader(x.body))
-	// Compression inside is held to gzip, which a replay can undo for a client
-	// that turns out not to take it.
-	if accepted := r.Header["Accept-Encoding"]; len(accepted) > 1 || len(accepted) == 1 && accepted[0] != "gzip" {
-		encoding := "identity"
-		if acceptsGzip(r) {
-			encoding = "gzip"
-		}
-		r.Header = r.Header.Clone()
-		r.Header.Set("Accept-Encoding", encoding)
-	}
-	x.recorder = newRecorder(x.w, x.config.MaxResponse, live)
-	return x.recorder, r
-}
-
-func (x *exchange) removeUploads() {
-	if x.inner != nil {
-		web.RemoveUploads(x.inner, x.r)
-	}
-}
-
-// result returns the response to store, or an error that releases the key.
-func (x *exchange) result() ([]byte, error) {
-	if x.recorder.status == 0 && !x.recorder.hijacked && x.inner.Context().Err() != nil {
-		return nil, web.ErrGaveUp
-	}
-	response := x.recorder.recorded()
-	if !x.config.Keep(response.status) {
-		return nil, errNotKept
-	}
-	return response.encode(), nil
 }
 
 func acceptsGzip(r *http.Request) (accepted bool) {

@@ -17,6 +17,10 @@ import (
 
 const responseVersion = 1
 
+// uploadPrefix starts the name of the header that holds an upload's digest. It has
+// no values, so a release that does not know it sends nothing for it.
+const uploadPrefix = "Dedup-Upload-1-"
+
 // private headers are about one client or one connection, and are never stored.
 var private = map[string]bool{
 	"Set-Cookie": true, "Set-Cookie2": true, "Authentication-Info": true,
@@ -32,6 +36,12 @@ type response struct {
 	dropped bool // its body could not be kept
 	header  http.Header
 	body    []byte
+	upload  string // the digest of a multipart request
+}
+
+// withoutBody returns what is stored of a response whose body cannot be.
+func withoutBody(status int, header http.Header) response {
+	return response{status: status, dropped: true, header: http.Header{"Location": header["Location"]}}
 }
 
 func (r response) encode() []byte {
@@ -41,20 +51,28 @@ func (r response) encode() []byte {
 			names = append(names, name)
 		}
 	}
+	if r.upload != "" {
+		names = append(names, uploadPrefix+r.upload)
+	}
 	slices.Sort(names)
 
 	data := append(make([]byte, 0, 64*(1+len(names))+len(r.body)), responseVersion, 0)
 	if r.dropped {
 		data[1] = 1
 	}
-	data = record.AppendNumber(record.AppendNumber(data, r.status), len(names))
+	data = appendHeader(record.AppendNumber(data, r.status), r.header, names)
+	return append(data, r.body...)
+}
+
+func appendHeader(data []byte, header http.Header, names []string) []byte {
+	data = record.AppendNumber(data, len(names))
 	for _, name := range names {
-		data = record.AppendNumber(record.AppendField(data, name), len(r.header[name]))
-		for _, value := range r.header[name] {
+		data = record.AppendNumber(record.AppendField(data, name), len(header[name]))
+		for _, value := range header[name] {
 			data = record.AppendField(data, value)
 		}
 	}
-	return append(data, r.body...)
+	return data
 }
 
 func decodeResponse(data []byte) (response, error) {
@@ -66,13 +84,27 @@ func decodeResponse(data []byte) (response, error) {
 		for n := in.Count(); n > 0 && in.Err == nil; n-- {
 			values = append(values, string(in.Field()))
 		}
-		r.header[name] = values
+		if digest, found := strings.CutPrefix(name, uploadPrefix); found && values == nil {
+			r.upload = digest
+		} else {
+			r.header[name] = values
+		}
 	}
 	r.body = in.Rest
 	if in.Err != nil || version != responseVersion || r.status < 100 {
 		return response{}, errUnreadable
 	}
 	return r, nil
+}
+
+// notStored answers the retry of a request whose body was dropped.
+func notStored(status int) web.Problem {
+	if status == http.StatusServiceUnavailable {
+		return web.Problem{Status: http.StatusGone, Code: "outcome_unknown",
+			Detail: "The request timed out, but may have taken effect, so it was not run again."}
+	}
+	return web.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
+		"The request was already processed, with status %d, and was not run again. Its response could not be stored.", status)}
 }
 
 // replay sends a stored response. After an error, nothing has been sent.
@@ -93,8 +125,7 @@ func replay(w http.ResponseWriter, request *http.Request, data []byte) error {
 	}
 	maps.Copy(w.Header(), r.header)
 	if r.dropped {
-		web.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
-			"The request was already processed, with status %d, and was not run again. Its response was too large to store.", r.status)}.Write(w)
+		notStored(r.status).Write(w)
 		return nil
 	}
 	w.Header()["Idempotent-Replayed"] = []string{"true"}

@@ -17,8 +17,9 @@ const goldenResponse = "\x01\x00\xc9\x01\x02\x01A\x02\x011\x012\x01B\x00body"
 
 func TestGoldenFormat(t *testing.T) {
 	for data, want := range map[string]response{
-		goldenResponse:         {status: 201, header: http.Header{"A": {"1", "2"}, "B": nil}, body: []byte("body")},
-		"\x01\x01\xc8\x01\x00": {status: 200, dropped: true, header: http.Header{}, body: []byte{}},
+		goldenResponse: {status: 201, header: http.Header{"A": {"1", "2"}, "B": nil}, body: []byte("body")},
+		"\x01\x00\xc8\x01\x01\x11Dedup-Upload-1-ab\x00": {status: 200, upload: "ab", header: http.Header{}, body: []byte{}},
+		"\x01\x01\xc8\x01\x00":                          {status: 200, dropped: true, header: http.Header{}, body: []byte{}},
 	} {
 		assert.Equal(t, data, string(want.encode()))
 		got, err := decodeResponse([]byte(data))

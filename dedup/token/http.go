@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"time"
 
-	"github.com/felixge/httpsnoop"
-
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
-
-var errFailed = errors.New("token: the handler answered with an error")
 
 var refusals = map[error]web.Problem{
 	ErrUnknown:     {Status: http.StatusForbidden, Code: "token_unknown", Detail: "The token is not known."},
@@ -22,11 +20,13 @@ var refusals = map[error]web.Problem{
 // Middleware is net/http middleware that redeems a token, from a header or a
 // form field, for each POST, PUT, PATCH and DELETE. A status of 400 or more
 // leaves the token usable. Refusals are RFC 9457 problem documents. It panics if
-// Config.Caller is not set.
+// Config.Caller is not set, or if next is an [http.TimeoutHandler], which belongs
+// outside it.
 func (i *Issuer) Middleware(next http.Handler) http.Handler {
 	if i.config.Caller == nil {
 		panic("token: Middleware needs Config.Caller")
 	}
+	web.RefuseTimeoutHandler("token", next)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if web.Unsafe(r.Method) {
 			i.serve(w, r, next)
@@ -34,26 +34,6 @@ func (i *Issuer) Middleware(next http.Handler) http.Handler {
 			next.ServeHTTP(w, r)
 		}
 	})
-}
-
-// run runs next, and returns an error unless it succeeded.
-func run(next http.Handler, w http.ResponseWriter, r *http.Request) error {
-	answered := false
-	result := httpsnoop.CaptureMetrics(next, httpsnoop.Wrap(w, httpsnoop.Hooks{
-		WriteHeader: func(write httpsnoop.WriteHeaderFunc) httpsnoop.WriteHeaderFunc {
-			return func(status int) {
-				answered = answered || status >= http.StatusOK
-				write(status)
-			}
-		},
-	}), r)
-	switch {
-	case result.Code >= http.StatusBadRequest:
-		return errFailed
-	case !answered && result.Written == 0 && r.Context().Err() != nil:
-		return web.ErrGaveUp
-	}
-	return nil
 }
 
 func (i *Issuer) serve(w http.ResponseWriter, original *http.Request, next http.Handler) {
@@ -76,11 +56,18 @@ func (i *Issuer) serve(w http.ResponseWriter, original *http.Request, next http.
 		return
 	}
 
-	err := i.Redeem(ctx, caller, token, func(ctx context.Context) error {
-		r = r.WithContext(ctx)
-		return run(next, w, r)
+	s := &submission{issuer: i, token: token, host: web.HostOf(w), w: w, original: original}
+	_, err := s.host.Run(func(work web.Work) (dedup.Result, error) {
+		return i.waiters.Do(work, func(wait time.Duration, work web.Work) (dedup.Result, error) {
+			return dedup.Result{}, i.redeem(ctx, caller, token, wait, work)
+		})
+	}, func(ctx context.Context) web.Outcome {
+		heeded := &web.HandlerContext{Context: ctx}
+		r = r.WithContext(heeded)
+		next.ServeHTTP(web.Tap(w, s.head, s.body), r)
+		return s.outcome(heeded)
 	})
-	if err == nil || errors.Is(err, errFailed) {
+	if err == nil || errors.Is(err, web.ErrNotKept) {
 		return
 	}
 	for reason, refusal := range refusals {

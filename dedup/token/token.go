@@ -10,11 +10,13 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/stableid"
+	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 // Why a token is refused.
@@ -40,20 +42,24 @@ type Config struct {
 	// TTL is how long a token can be redeemed. Default 30 min.
 	TTL time.Duration
 	// Wait is how long a submission waits for another with the same token to
-	// succeed or fail. Default 10 s; dedup.NoWait for none.
+	// succeed or fail. Default 10 s; dedup.NoWait for none. At most 1,024
+	// submissions wait in [Issuer.Middleware] at once.
 	Wait time.Duration
 	// Caller tells [Issuer.Middleware] who is asking. An empty caller is refused.
 	Caller func(*http.Request) string
 	// Header and Field are where [Issuer.Middleware] looks for the token.
 	// Default "Idempotency-Token" and "idempotency_token".
 	Header, Field string
+	// Logger gets mistakes in the order of middleware. Default slog.Default().
+	Logger *slog.Logger
 }
 
 // Issuer issues and redeems the tokens of one purpose.
 type Issuer struct {
-	guard  *dedup.Guard
-	config Config
-	scope  string
+	guard   *dedup.Guard
+	config  Config
+	scope   string
+	waiters *web.Waiters
 }
 
 // New returns an Issuer that keeps its tokens, hashed, in guard's store.
@@ -62,6 +68,7 @@ func New(guard *dedup.Guard, config Config) (*Issuer, error) {
 	config.Wait = cmp.Or(config.Wait, 10*time.Second)
 	config.Header = http.CanonicalHeaderKey(cmp.Or(config.Header, "Idempotency-Token"))
 	config.Field = cmp.Or(config.Field, "idempotency_token")
+	config.Logger = cmp.Or(config.Logger, slog.Default())
 	switch limit := dedup.MaxName - len(scopePrefix); {
 	case guard == nil:
 		return nil, errors.New("token: the guard is nil")
@@ -70,7 +77,8 @@ func New(guard *dedup.Guard, config Config) (*Issuer, error) {
 	case config.TTL < time.Millisecond:
 		return nil, fmt.Errorf("token: Config.TTL is %v; it must be at least 1ms", config.TTL)
 	}
-	return &Issuer{guard: guard, config: config, scope: scopePrefix + config.Purpose}, nil
+	waiters := &web.Waiters{Max: web.DefaultMaxWaiters, Wait: config.Wait}
+	return &Issuer{guard: guard, config: config, scope: scopePrefix + config.Purpose, waiters: waiters}, nil
 }
 
 // A token has two records: that it was issued, and to whom, and that it was used.
@@ -106,14 +114,18 @@ func (i *Issuer) Issue(ctx context.Context, caller string) (string, error) {
 // It refuses with [ErrUnknown], [ErrWrongCaller], [ErrExpired] or [ErrUsed], or
 // with dedup.ErrBusy if another submission outlasts Config.Wait.
 func (i *Issuer) Redeem(ctx context.Context, caller, token string, fn func(ctx context.Context) error) error {
+	return i.redeem(ctx, caller, token, i.config.Wait, func(ctx context.Context) ([]byte, error) { return nil, fn(ctx) })
+}
+
+func (i *Issuer) redeem(ctx context.Context, caller, token string, wait time.Duration, work web.Work) error {
 	ran := false
 	left, err := i.check(ctx, caller, token)
 	if err == nil {
 		var result dedup.Result
-		result, err = i.guard.Do(ctx, dedup.Call{Scope: i.scope, Key: usedKey(token), Retention: left + afterlife, Wait: i.config.Wait},
+		result, err = i.guard.Do(ctx, dedup.Call{Scope: i.scope, Key: usedKey(token), Retention: left + afterlife, Wait: wait},
 			func(ctx context.Context) ([]byte, error) {
 				ran = true
-				return nil, fn(ctx)
+				return work(ctx)
 			})
 		if result.Replayed {
 			err = ErrUsed

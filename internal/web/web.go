@@ -1,9 +1,8 @@
 // Package web is what deduphttp and token share: RFC 9457 problem documents, and
-// the rules for a handler's context.
+// the rules for telling whether a handler has succeeded.
 package web
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -57,19 +56,6 @@ func (p Problem) Write(w http.ResponseWriter) {
 // Unsafe reports whether a request with method may change something.
 func Unsafe(method string) bool {
 	return method == http.MethodPost || method == http.MethodPut || method == http.MethodPatch || method == http.MethodDelete
-}
-
-// ErrGaveUp stands for a handler that returned without answering, after its
-// context had ended. net/http would call that 200.
-var ErrGaveUp = errors.New("the handler gave up without answering")
-
-// Detach returns r's context, with its deadline, but not ended by the client's going.
-func Detach(r *http.Request) (context.Context, context.CancelFunc) {
-	ctx := context.WithoutCancel(r.Context())
-	if deadline, ok := r.Context().Deadline(); ok {
-		return context.WithDeadline(ctx, deadline)
-	}
-	return ctx, func() {}
 }
 
 // RemoveUploads deletes the files of a form that was parsed on a copy of a

@@ -1,0 +1,154 @@
+package deduphttp
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net/http"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/web"
+)
+
+// exchange is a request that has been read and named, and its response so far.
+type exchange struct {
+	config *Config
+	w      http.ResponseWriter
+	r      *http.Request
+	body   []byte
+	upload string // the digest of a multipart body
+	call   dedup.Call
+
+	// These are unset in a transaction, where nothing is sent before the commit
+	// and the handler returns its own error.
+	guard *dedup.Guard
+	host  web.Host
+
+	ctx      *web.HandlerContext
+	inner    *http.Request // the handler's copy of r
+	recorder *recorder
+}
+
+// records is a Guard or an inbox.
+type records struct {
+	do      func(context.Context, dedup.Call, web.Work) (dedup.Result, error)
+	inspect inspectFunc // nil for an Inbox that is no inspector
+}
+
+type (
+	inspectFunc = func(ctx context.Context, scope, key string) (dedup.Status, error)
+	inspector   interface {
+		Inspect(ctx context.Context, scope, key string) (dedup.Status, error)
+	}
+)
+
+// once runs work unless rs has a record of the request.
+func (x *exchange) once(ctx context.Context, rs records, work web.Work) (dedup.Result, error) {
+	if x.upload != "" {
+		return rs.doUpload(ctx, x.call, x.upload, work)
+	}
+	return rs.do(ctx, x.call, work)
+}
+
+// begin returns what a handler is called with. Each call starts afresh.
+func (x *exchange) begin(ctx context.Context) (http.ResponseWriter, *http.Request) {
+	x.removeUploads()
+	x.ctx = &web.HandlerContext{Context: ctx}
+	r := x.r.WithContext(x.ctx)
+	x.inner = r
+	r.Body = io.NopCloser(bytes.NewReader(x.body))
+	// Compression inside is held to gzip, which a replay can undo for a client
+	// that turns out not to take it.
+	if accepted := r.Header["Accept-Encoding"]; len(accepted) > 1 || len(accepted) == 1 && accepted[0] != "gzip" {
+		encoding := "identity"
+		if acceptsGzip(r) {
+			encoding = "gzip"
+		}
+		r.Header = r.Header.Clone()
+		r.Header.Set("Accept-Encoding", encoding)
+	}
+	x.recorder = newRecorder(x.w, x.config.MaxResponse, x.guard != nil)
+	return x.recorder, r
+}
+
+// outcome judges a handler that has returned.
+func (x *exchange) outcome() web.Outcome {
+	switch silent := x.recorder.silent(); {
+	case silent && !x.recorder.proposed && !x.host.Answered() && x.ctx.Interrupted():
+		return web.Outcome{Err: web.ErrGaveUp}
+	case silent && x.guard != nil:
+		return x.follow()
+	case x.recorder.timedOut && x.guard != nil:
+		// Nothing tells when the handler ends or how, so the key is never given back.
+		x.complain(web.TimeoutCure)
+		return web.Outcome{Result: x.encode(withoutBody(http.StatusServiceUnavailable, nil))}
+	}
+	response := x.recorder.recorded()
+	if !x.config.Keep(response.status) {
+		return web.Outcome{Err: web.ErrNotKept}
+	}
+	if x.recorder.bypassed() {
+		x.complain(bypassCure)
+		response = withoutBody(response.status, response.header)
+	}
+	return web.Outcome{Result: x.encode(response)}
+}
+
+const bypassCure = "a response did not go through this middleware's writer, so a retry gets 410 in place of a replay; " +
+	"use an adapter that gives that writer to the handlers"
+
+// follow leaves the answer to whatever is outside the middleware.
+func (x *exchange) follow() web.Outcome {
+	outer, own := x.recorder.outer.Clone(), changes(x.recorder.outer, x.recorder.header)
+	late := &web.Late{
+		Keep: x.config.Keep, MaxBody: x.config.MaxResponse,
+		Result: func(answer web.Answer) []byte {
+			stored := response{status: http.StatusOK, header: own}
+			if answer.Status != 0 {
+				stored = response{status: answer.Status, header: changes(outer, answer.Header), body: answer.Body}
+			}
+			if answer.Unseen {
+				x.complain(bypassCure)
+			}
+			if answer.Partial {
+				stored = withoutBody(stored.status, stored.header)
+			}
+			return x.encode(stored)
+		},
+		Forget: func() {
+			if _, err := x.guard.Forget(context.WithoutCancel(x.r.Context()), x.call.Scope, x.call.Key, false); err != nil {
+				x.complain("a request failed after it was stored as a success; forget its key: " + err.Error())
+			}
+		},
+	}
+	x.recorder.leave(own, web.Tap(x.w, late.Head, late.Body))
+	return late.Follow(x.host, x.w, x.r)
+}
+
+func (x *exchange) encode(r response) []byte {
+	r.upload = x.upload
+	return r.encode()
+}
+
+func (x *exchange) complain(text string) {
+	x.config.Logger.ErrorContext(x.r.Context(), "deduphttp: "+text, "scope", x.call.Scope, "key", x.call.Key)
+}
+
+// end lets go of the request. A recorder that is still open has seen a panic.
+func (x *exchange) end() {
+	x.removeUploads()
+	switch r := x.recorder; {
+	case r == nil || r.after != nil:
+	case x.host.AnswersLate() && !r.silent():
+		// The host takes the response for begun, and will render no error of its own.
+		r.finish()
+	default:
+		r.leave(nil, x.w)
+	}
+}
+
+func (x *exchange) removeUploads() {
+	if x.inner != nil {
+		web.RemoveUploads(x.inner, x.r)
+	}
+}

@@ -1,0 +1,2 @@
+// Package webtest runs the HTTP middleware in real frameworks, and against real clients.
+package webtest

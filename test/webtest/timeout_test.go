@@ -1,0 +1,112 @@
+package webtest
+
+import (
+	"io"
+	"net/http"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/deduphttp"
+)
+
+const limit = 300 * time.Millisecond
+
+// eachMiddleware runs test with the middleware for keys, and with that for tokens.
+func eachMiddleware(t *testing.T, test func(t *testing.T, s *site, m middleware)) {
+	t.Run("keys", func(t *testing.T) {
+		t.Parallel()
+		s := newSite(t)
+		test(t, s, s.keys(deduphttp.Config{}))
+	})
+	t.Run("tokens", func(t *testing.T) {
+		t.Parallel()
+		s := newSite(t)
+		test(t, s, s.tokens())
+	})
+}
+
+// slowPayment takes effect once it is let go, whatever has become of its context.
+type slowPayment struct {
+	letGo   chan struct{}
+	body    string
+	effects atomic.Int32
+}
+
+func (p *slowPayment) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+	p.effects.Add(1)
+	<-p.letGo
+	if p.body != "" {
+		_, _ = io.WriteString(w, p.body)
+	}
+}
+
+func TestTimeoutHandlerOutside(t *testing.T) {
+	t.Parallel()
+	for name, body := range map[string]string{"with a body": receipt, "silent": ""} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
+				p, issued := &slowPayment{letGo: make(chan struct{}), body: body}, s.Events.Count(dedup.Handled)
+				s.serve(http.TimeoutHandler(m(p), limit, "too slow"))
+				for range 3 {
+					assert.NotEqual(t, http.StatusOK, s.post().status)
+				}
+				close(p.letGo)
+				s.Events.Await(t, issued+1, dedup.Handled, dedup.Failed)
+				if got := s.post(); s.token == "" {
+					assert.Equal(t, []any{body, true}, []any{got.body, got.replayed})
+				} else {
+					assert.Contains(t, got.body, "token_used")
+				}
+				assert.EqualValues(t, 1, p.effects.Load())
+			})
+		})
+	}
+}
+
+func TestTimeoutHandlerInsideIsRefused(t *testing.T) {
+	t.Parallel()
+	eachMiddleware(t, func(t *testing.T, _ *site, m middleware) {
+		defer func() { assert.Contains(t, recover(), "put it outside") }()
+		m(http.TimeoutHandler(http.NotFoundHandler(), limit, ""))
+	})
+}
+
+func behindAMux(h http.Handler) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", h)
+	return mux
+}
+
+func TestTimeoutHandlerHiddenInsideRunsNothingTwice(t *testing.T) {
+	t.Parallel()
+	eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
+		p := &slowPayment{letGo: make(chan struct{}), body: receipt}
+		defer close(p.letGo)
+		s.serve(m(behindAMux(http.TimeoutHandler(p, limit, "too slow"))))
+		assert.Equal(t, "too slow", s.post().body)
+		for range 2 {
+			assert.Regexp(t, "outcome_unknown|token_used", s.post().body)
+		}
+		assert.EqualValues(t, 1, p.effects.Load())
+		assert.Contains(t, s.Log.String(), "put it outside")
+	})
+}
+
+func TestHandlersOwn503IsNotTakenForATimeout(t *testing.T) {
+	t.Parallel()
+	eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
+		s.serve(m(behindAMux(http.TimeoutHandler(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			_, _ = io.WriteString(w, "closed")
+		}), time.Minute, ""))))
+		for range 2 {
+			require.Equal(t, "closed", s.post().body)
+		}
+	})
+}
