@@ -33,10 +33,10 @@ func (p *place) join(l *lines, key string, j *job) {
 	}
 	*p = place{l, key}
 	l.mu.Lock()
-	line := append(l.byKey[key], j)
-	l.byKey[key] = line
+	first := len(l.byKey[key]) == 0
+	l.byKey[key] = append(l.byKey[key], j)
 	l.mu.Unlock()
-	if len(line) == 1 {
+	if first {
 		l.start(j)
 	}
 }

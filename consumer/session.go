@@ -18,9 +18,6 @@ const (
 	// settledAfter is how long a process must have run before it takes suspects,
 	// who would be blamed if it ended.
 	settledAfter = time.Second
-	// minRoutingPrefetch keeps enough copies on their way to the partitions to feed
-	// every replica, however few handlers each has.
-	minRoutingPrefetch = 256
 )
 
 var errCancelled = errors.New("the broker cancelled the subscription")
@@ -73,12 +70,8 @@ func (l *link) newSession(queue declaration) (*session, error) {
 
 	isMain := queue.name == s.name()
 	n.routes = isMain && s.partitions > 0
-	prefetch, first := s.config.Prefetch, s.firstWidth()
-	if n.routes {
-		prefetch = max(prefetch, minRoutingPrefetch)
-		first = prefetch
-	}
-	n.main = n.addLane(policy.FromMain, queue, prefetch, first)
+	prefetch := s.config.Prefetch
+	n.main = n.addLane(policy.FromMain, queue, prefetch, s.firstWidth())
 	if isMain && s.hasHelpers {
 		n.due = n.addLane(policy.FromDue, s.helper(s.Due()), prefetch, 1)
 		n.suspects = n.addLane(policy.FromSuspect, s.helper(s.Suspect()), 1, 1)

@@ -242,14 +242,15 @@ func (t *topology) declareHelpers(ctx context.Context, conn *rabbit.Conn, log *s
 		}
 		err := t.ensureHelper(ctx, conn, name)
 		wait := t.waitOf(name)
-		if rabbit.HasCode(err, amqp.AccessRefused) && !t.declared && wait > 0 && !slices.Contains(t.needed, wait) {
+		switch {
+		case rabbit.HasCode(err, amqp.AccessRefused) && !t.declared && wait > 0 && !slices.Contains(t.needed, wait):
 			log.Warn("consumer: a wait queue is missing and may not be declared; long delays will take more hops", "missing", name)
 			t.waits = slices.DeleteFunc(t.waits, func(other time.Duration) bool { return other == wait })
-		} else if name != t.Dead() && t.canDoWithout(err) {
+		case name != t.Dead() && t.canDoWithout(err):
 			log.Warn("consumer: a helper queue is missing and may not be declared; delayed messages will be parked", "missing", name)
 			t.hasHelpers = false
-			break
-		} else if err != nil {
+			return nil
+		case err != nil:
 			return err
 		}
 	}
