@@ -14,8 +14,8 @@ type advice string
 const (
 	adviceKeyless advice = "dedup: a message has no ID, so it runs unguarded and its duplicates run too; " +
 		"have its producer set one, or set MiddlewareConfig.Key"
-	adviceTransaction advice = "dedup: a handler uses watermill-sql's transaction, so its duplicates are not skipped; " +
-		"wrap it in the inbox's HandlerTx, which records them in that transaction"
+	adviceTransaction advice = "dedup: a handler uses watermill-sql's transaction, so the Guard cannot skip its duplicates; " +
+		"unless it calls the inbox's DoTx, wrap it in the inbox's HandlerTx, which records them in that transaction"
 	advicePark advice = "dedup: a message failed permanently, and comes back every second unless a poison queue takes it; " +
 		"add the Guard's Park middleware"
 	adviceManualAck advice = "dedup: NATS took a message back before it was handled; " +

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
@@ -39,6 +40,57 @@ func ExampleGuard_MiddlewareWith() {
 		_, _ = handler(message.NewMessage(id, []byte(`{"order": {"id": 7}}`)))
 	}
 	// Output: charged by first
+}
+
+func ExampleGuard_Park() {
+	guard, publisher := newGuard(), gochannel.NewGoChannel(gochannel.Config{}, nil)
+	defer guard.Close()
+	router, err := message.NewRouter(message.RouterConfig{}, nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer router.Close()
+
+	park, err := guard.Park(publisher, "orders_parked")
+	if err != nil {
+		log.Fatal(err)
+	}
+	router.AddMiddleware(guard.Middleware, park)
+
+	router.AddConsumerHandler("charge", "orders", publisher, func(*message.Message) error {
+		return dedup.Permanent(errors.New("no such card"))
+	})
+	parked, _ := publisher.Subscribe(context.Background(), "orders_parked")
+	go func() { _ = router.Run(context.Background()) }()
+	<-router.Running()
+	_ = publisher.Publish("orders", message.NewMessage("order-1", nil))
+	msg := <-parked
+	fmt.Println(msg.UUID, msg.Metadata.Get("reason_poisoned"))
+	// Output: order-1 no such card
+}
+
+func ExampleMiddlewareConfig_broadcast() {
+	guard, bus := newGuard(), gochannel.NewGoChannel(gochannel.Config{BlockPublishUntilSubscriberAck: true}, nil)
+	defer guard.Close()
+
+	for _, replica := range []string{"web-0", "web-1"} {
+		router, err := message.NewRouter(message.RouterConfig{}, nil)
+		if err != nil {
+			log.Fatal(err)
+		}
+		defer router.Close()
+		handler := router.AddConsumerHandler("refresh", "prices", bus, func(*message.Message) error {
+			fmt.Println(replica, "refreshed")
+			return nil
+		})
+		handler.AddMiddleware(guard.MiddlewareWith(dedup.MiddlewareConfig{Scope: "refresh@" + replica}))
+		go func() { _ = router.Run(context.Background()) }()
+		<-router.Running()
+	}
+	_ = bus.Publish("prices", message.NewMessage("change-1", nil), message.NewMessage("change-1", nil))
+	// Unordered output:
+	// web-0 refreshed
+	// web-1 refreshed
 }
 
 func ExampleGuard_Do() {

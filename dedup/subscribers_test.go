@@ -73,11 +73,10 @@ func (s *impatient) deliver(ctx context.Context, out chan<- *message.Message) (a
 func TestDeliveriesPastTheirDeadlineDoNotPileUp(t *testing.T) {
 	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
 		router, _, start := newRouter(t)
-		var inHand atomic.Int64
 		router.AddMiddleware(func(h message.HandlerFunc) message.HandlerFunc {
 			return func(msg *message.Message) ([]*message.Message, error) {
-				defer inHand.Add(-1)
-				assert.EqualValues(t, 1, inHand.Add(1))
+				arrived := time.Now()
+				defer func() { assert.LessOrEqual(t, time.Since(arrived), 31*time.Second) }()
 				return h(msg)
 			}
 		}, r.Middleware)

@@ -24,7 +24,7 @@ const maxScopes = 500
 // first seen, so that a rate notices the first failure.
 var scoped = []dedup.Outcome{
 	dedup.Started, dedup.Duplicate, dedup.Republished, dedup.Busy, dedup.Conflict, dedup.Rejected, dedup.Unavailable, dedup.Unguarded,
-	dedup.Handled, dedup.Failed, dedup.LeaseLost, dedup.Unrecorded, dedup.Committed, dedup.AlreadyCommitted, dedup.RolledBack,
+	dedup.Handled, dedup.Failed, dedup.LeaseLost, dedup.Unrecorded, dedup.Committed, dedup.Staged, dedup.AlreadyCommitted, dedup.RolledBack,
 	dedup.Retried, dedup.Deferred, dedup.DeadLettered, dedup.TokenIssued, dedup.TokenRedeemed, dedup.TokenRefused,
 }
 
