@@ -1,0 +1,40 @@
+package transports
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/require"
+
+	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
+)
+
+// Without nats.ManualAck, the client acks a message that is still in hand when
+// watermill-nats gives it up. The deadline is half the default, to save time.
+func TestNATSWithoutManualAckLosesNoMessageThatWaits(t *testing.T) {
+	t.Parallel()
+	topic := NewTopic(t, NATS, testenv.Name(t), 15*time.Second)
+	subscriber, err := wnats.NewSubscriber(natsConfig(topic), nil)
+	require.NoError(t, err)
+	guard, router := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{}), testenv.NewRouter(t)
+	router.AddMiddleware(guard.Middleware)
+	var ledger testenv.Ledger
+	router.AddConsumerHandler("charge", topic.Name, subscriber, func(msg *message.Message) error {
+		ledger.Add(msg.UUID)
+		return nil
+	})
+	testenv.Start(t, router)
+
+	_, err = guard.Do(t.Context(), dedup.Call{Scope: "charge", Key: "a"}, func(context.Context) ([]byte, error) {
+		topic.Publish(t, message.NewMessage("a", nil))
+		guard.Events.Await(t, 1, dedup.Busy)
+		return nil, errDeclined
+	})
+	require.ErrorIs(t, err, errDeclined)
+	ledger.AwaitKeys(t, 1)
+}
