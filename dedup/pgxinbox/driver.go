@@ -1,9 +1,9 @@
 package pgxinbox
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"net"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -46,24 +46,24 @@ func newDriver(ctx context.Context, pool *pgxpool.Pool, isolation pgx.TxIsoLevel
 }
 
 func (d *driver) Begin(ctx context.Context, _ *sqldb.Handle, first *sqldb.Query) (inboxcore.Own[pgx.Tx], int, error) {
-	tx, count := &ownTx{ctx: ctx}, 0
-	cancel, err := sqldb.Promptly(ctx, func(ctx context.Context) (err error) {
-		tx.conn, err = d.pool.Acquire(ctx)
+	tx, count := &ownTx{}, 0
+	cancel, err := sqldb.Promptly(ctx, func(ctx context.Context) error {
+		conn, err := d.pool.Acquire(ctx)
 		if err != nil {
 			return err
 		}
-		tx.user = &userTx{conn: tx.conn.Conn(), ended: d.ended}
-		count, err = tx.user.start(ctx, d.begin, first)
+		tx = newOwnTx(ctx, conn, d.ended)
+		count, err = tx.user.start(tx.unwatched, d.begin, first)
 		if err != nil {
-			tx.release(err)
+			tx.End(err)
+			return cmp.Or(context.Cause(ctx), err)
 		}
-		return err
-	}, func() { tx.release(nil) })
+		return nil
+	}, func() { tx.End(nil) })
 	if err != nil {
 		return nil, 0, err
 	}
-	cancel()
-	tx.watch(tx.conn.Conn().PgConn().Conn())
+	tx.cancel = cancel
 	return tx, count, nil
 }
 
@@ -72,44 +72,56 @@ func (*driver) Session(tx pgx.Tx) sqldb.Session { return sqlpgx.Session(tx) }
 func (*driver) Rollback(ctx context.Context, tx pgx.Tx) { _ = tx.Rollback(ctx) }
 
 // ownTx is a transaction that the inbox began, and its connection.
+//
+// Its socket is closed when its context ends. That ends the transaction even if
+// the code in it goes on running, as database/sql does, and it spares pgx from
+// watching the context during each of our statements.
 type ownTx struct {
-	ctx     context.Context
-	conn    *pgxpool.Conn // It is nil once it has been given back.
-	user    *userTx
-	unwatch func() bool
+	ctx       context.Context
+	unwatched context.Context // It has only the values of ctx.
+	cancel    func()
+	unwatch   func() bool
+
+	conn *pgxpool.Conn // It is nil once it has been given back.
+	user *userTx
 }
 
-// watch ends the transaction with its context, even if the code in it goes on
-// running, as database/sql does. Only the socket may be used from another goroutine.
-func (t *ownTx) watch(socket net.Conn) {
-	t.unwatch = context.AfterFunc(t.ctx, func() { _ = socket.Close() })
+func newOwnTx(ctx context.Context, conn *pgxpool.Conn, ended pgx.Tx) *ownTx {
+	socket := conn.Conn().PgConn().Conn() // Nothing else may be used from another goroutine.
+	return &ownTx{
+		ctx: ctx, unwatched: context.WithoutCancel(ctx), cancel: func() {},
+		unwatch: context.AfterFunc(ctx, func() { _ = socket.Close() }),
+		conn:    conn, user: &userTx{conn: conn.Conn(), ended: ended},
+	}
 }
 
 func (t *ownTx) User() pgx.Tx { return t.user }
 
-func (t *ownTx) Commit() error { return t.user.Commit(t.ctx) }
+func (t *ownTx) Commit() error {
+	if t.ctx.Err() != nil {
+		return context.Cause(t.ctx)
+	}
+	if err := t.user.Commit(t.unwatched); err != nil {
+		return cmp.Or(context.Cause(t.ctx), err)
+	}
+	return nil
+}
 
+// End gives the connection back. The pool drops one that is closed, or still in a transaction.
 func (t *ownTx) End(cause error) {
 	if t.conn == nil {
 		return
 	}
-	if !t.unwatch() {
-		_ = t.conn.Conn().Close(t.ctx) // The pool must not lend it while its socket is being closed.
-	}
-	t.release(cause)
-}
-
-// release gives the connection back. The pool drops one that is closed, or still
-// in a transaction.
-func (t *ownTx) release(cause error) {
 	if !t.user.hasEnded() {
 		ctx, cancel := context.WithTimeout(t.ctx, rollbackTimeout)
-		defer cancel()
 		_ = t.user.Rollback(ctx)
+		cancel()
 	}
-	if sqldb.ReadOnly(cause) {
+	socketClosed := !t.unwatch()
+	if socketClosed || sqldb.ReadOnly(cause) {
 		_ = t.conn.Conn().Close(t.ctx)
 	}
 	t.conn.Release()
 	t.conn = nil
+	t.cancel()
 }

@@ -27,9 +27,9 @@ type markers struct {
 // marking is one try's markers.
 //
 // Where a transaction can be committed before its work has ended, as DDL does on
-// MySQL, they are first written as pending: with the stamp negated, and for the
-// length of a lease. A pending marker makes duplicates wait, and never says that
-// the work is done. Only [marking.seal] does, after the work.
+// MySQL, they are first written as pending: see [pendingStamp]. A pending marker
+// makes duplicates wait for the length of a lease, and never says that the work
+// is done. Only [marking.seal] does, after the work.
 type marking struct {
 	*markers
 	stamp   int64
@@ -50,10 +50,10 @@ func (m *markers) newMarking(units []*unit, pending bool) *marking {
 	return &marking{markers: m, stamp: sqldb.NewStamp(), pending: pending, units: units, sorted: sorted, absent: absent}
 }
 
-// firstStamp is the stamp with which the markers are inserted.
-func (m *marking) firstStamp() int64 {
+// firstStamp is the stamp with which u's marker is inserted.
+func (m *marking) firstStamp(u *unit) int64 {
 	if m.pending {
-		return -m.stamp
+		return pendingStamp(m.stamp, u.retention-m.lease)
 	}
 	return m.stamp
 }
@@ -64,12 +64,8 @@ func (m *marking) insert() *sqldb.Query {
 	var stamps, data sqldb.Column
 	ttls := sqldb.Column{FromNow: true}
 	for _, u := range m.absent {
-		ttl := u.retention
-		if m.pending {
-			ttl = m.lease
-		}
-		stamps.Ints = append(stamps.Ints, m.firstStamp())
-		ttls.Ints = append(ttls.Ints, ttl.Milliseconds())
+		stamps.Ints = append(stamps.Ints, m.firstStamp(u))
+		ttls.Ints = append(ttls.Ints, u.retention.Milliseconds())
 		data.Bytes = append(data.Bytes, record.Body{Sum: u.sum}.Encode())
 	}
 	t := m.table
@@ -109,15 +105,19 @@ func (m *marking) readBack(ctx context.Context, tx sqldb.Session) error {
 	var id, stored []byte
 	var writer, left int64
 	var expired [][]byte
+	var deletes []*sqldb.Query
 	t, keys, again := m.table, keysOf(m.absent), slices.Clone(m.absent)
 	err := tx.Each(ctx, t.Select("id, stamp, expires_at - "+t.Now+", data", t.Name, keys).Add(t.Latest), func() {
 		i, _ := slices.BinarySearchFunc(keys, id, bytes.Compare)
 		u := m.absent[i]
 		switch {
-		case writer == m.firstStamp():
+		case writer == m.firstStamp(u):
 			u.fresh = true
 		case left <= 0:
 			expired = append(expired, u.key)
+			return
+		case writer < 0 && left <= earlyBy(writer).Milliseconds():
+			deletes = append(deletes, t.Query("DELETE FROM ", t.Name).WhereID([][]byte{u.key}).Add(" AND stamp = ").Int(writer))
 			return
 		case writer < 0:
 			u.err = dedup.ErrBusy
@@ -130,11 +130,19 @@ func (m *marking) readBack(ctx context.Context, tx sqldb.Session) error {
 		}
 		again[i] = nil
 	}, &id, &writer, &left, &stored)
-	if err == nil && len(expired) > 0 {
-		_, err = tx.Exec(ctx, t.DeleteExpired(expired))
+	if err != nil {
+		return err
+	}
+	if len(expired) > 0 {
+		deletes = append(deletes, t.DeleteExpired(expired))
+	}
+	for _, statement := range deletes {
+		if _, err := tx.Exec(ctx, statement); err != nil {
+			return err
+		}
 	}
 	m.absent = slices.DeleteFunc(again, func(u *unit) bool { return u == nil })
-	return err
+	return nil
 }
 
 // shareFindings lets the first of several units with one key stand for the rest.
@@ -160,30 +168,31 @@ func (m *marking) seal(ctx context.Context, exec func(context.Context, *sqldb.Qu
 	if !m.pending && len(fresh[0].result) == 0 {
 		return nil
 	}
-	byRetention := map[time.Duration][]*unit{}
-	for _, u := range fresh {
-		byRetention[u.retention] = append(byRetention[u.retention], u)
+	update := m.table.Query("UPDATE ", m.table.Name, " SET stamp = ").Int(m.stamp)
+	if u := fresh[0]; len(u.result) > 0 {
+		body := record.Body{Sum: u.sum}
+		body.Kind, body.Payload = record.ForResult(u.result)
+		update.Add(", data = ").Bytes(body.Encode())
 	}
-	t := m.table
-	for retention, units := range byRetention {
-		update := t.Query("UPDATE ", t.Name, " SET stamp = ").Int(m.stamp)
-		if m.pending {
-			update.Add(", expires_at = ", t.Now, " + ").Int(retention.Milliseconds())
-		}
-		if u := units[0]; len(u.result) > 0 {
-			body := record.Body{Sum: u.sum}
-			body.Kind, body.Payload = record.ForResult(u.result)
-			update.Add(", data = ").Bytes(body.Encode())
-		}
-		sealed, err := exec(ctx, update.WhereID(keysOf(units)).Add(" AND stamp = ").Int(m.firstStamp()))
-		if err != nil {
-			return err
-		}
-		if sealed != len(units) {
-			return errRolledBack
-		}
+	sealed, err := exec(ctx, m.whereOurs(update, fresh))
+	if err == nil && sealed != len(fresh) {
+		return errRolledBack
 	}
-	return nil
+	return err
+}
+
+// whereOurs limits statement to the markers of units that are as this try inserted them.
+func (m *marking) whereOurs(statement *sqldb.Query, units []*unit) *sqldb.Query {
+	stamps := make([]int64, len(units))
+	for i, u := range units {
+		stamps[i] = m.firstStamp(u)
+	}
+	slices.Sort(stamps)
+	statement.WhereID(keysOf(units)).Add(" AND stamp IN (").Int(stamps[0])
+	for _, stamp := range slices.Compact(stamps)[1:] {
+		statement.Add(", ").Int(stamp)
+	}
+	return statement.Add(")")
 }
 
 // committed reports whether u's marker has been committed with stamp.
@@ -204,12 +213,12 @@ func (m *marking) withdraw(ctx context.Context, fresh []*unit) {
 	ctx, cancel := detached(ctx)
 	defer cancel()
 	// The read comes first because a delete would wait for a duplicate that is running.
-	if found, _ := m.committed(ctx, fresh[0], m.firstStamp()); !found {
+	if found, _ := m.committed(ctx, fresh[0], m.firstStamp(fresh[0])); !found {
 		return
 	}
 	t := m.table
 	err := sqldb.Retry(ctx, func() error {
-		_, err := t.Write(ctx, t.Query("DELETE FROM ", t.Name).WhereID(keysOf(fresh)).Add(" AND stamp = ").Int(m.firstStamp()))
+		_, err := t.Write(ctx, m.whereOurs(t.Query("DELETE FROM ", t.Name), fresh))
 		return err
 	})
 	m.log.Error("dedup: part of a failed inbox transaction was committed, and its retry will repeat that part; keep DDL and COMMIT out of handlers",

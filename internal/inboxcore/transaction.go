@@ -33,7 +33,10 @@ func (e unstartedError) Error() string {
 
 func (e unstartedError) Unwrap() []error { return []error{dedup.ErrUnavailable, e.cause} }
 
-func unstarted(err error) bool { return errors.As(err, new(unstartedError)) }
+func unstarted(err error) bool {
+	_, ok := errors.AsType[unstartedError](err)
+	return ok
+}
 
 // transact marks units and runs work in one transaction, again after a conflict.
 func (in *Inbox[T]) transact(ctx context.Context, units []*unit, work work[T]) error {

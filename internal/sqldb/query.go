@@ -1,9 +1,11 @@
 package sqldb
 
 import (
+	"bytes"
 	"context"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strconv"
 )
 
@@ -93,12 +95,30 @@ type Column struct {
 	FromNow bool
 }
 
+// uniform reports whether all of c's values are the same.
+func (c Column) uniform() bool {
+	return !slices.ContainsFunc(c.Bytes, func(value []byte) bool { return !bytes.Equal(value, c.Bytes[0]) }) &&
+		!slices.ContainsFunc(c.Ints, func(value int64) bool { return value != c.Ints[0] })
+}
+
+func (c Column) postgresType() string {
+	if c.Bytes != nil {
+		return "bytea"
+	}
+	return "bigint"
+}
+
 // Rows appends the rows of an INSERT. The first column holds Bytes.
 func (q *Query) Rows(columns ...Column) *Query {
 	if q.dialect.arrays && len(columns[0].Bytes) > 1 {
 		q.Add(" SELECT ")
 		for i, c := range columns {
-			q.comma(i).offset(c).Add("unnest(").array(c).Add(")")
+			q.comma(i)
+			if i > 0 && c.uniform() {
+				q.Add("(SELECT ").Row(0, c).Add("::", c.postgresType(), ")") // The subquery is computed once.
+			} else {
+				q.offset(c).Add("unnest(").array(c).Add(")")
+			}
 		}
 		return q
 	}
@@ -136,29 +156,53 @@ func (q *Query) offset(c Column) *Query {
 	return q
 }
 
-// array passes a column in PostgreSQL's text form, which needs no driver's types.
-func (q *Query) array(c Column) *Query {
-	var text []byte
-	for _, value := range c.Bytes {
-		text = hex.AppendEncode(append(text, `,\\x`...), value)
-	}
-	for _, value := range c.Ints {
-		text = strconv.AppendInt(append(text, ','), value, 10)
-	}
-	text[0] = '{'
-	q.param(string(append(text, '}')))
-	if c.Bytes != nil {
-		return q.Add("::bytea[]")
-	}
-	return q.Add("::bigint[]")
+func (q *Query) array(c Column) *Query { return q.param(c).Add("::", c.postgresType(), "[]") }
+
+// stdArgs returns the arguments for database/sql. A column goes in PostgreSQL's
+// text form, which needs no driver's types.
+func (q *Query) stdArgs() []any {
+	return q.argsWith(func(c Column) any {
+		var text []byte
+		for _, value := range c.Bytes {
+			text = hex.AppendEncode(append(text, `,\\x`...), value)
+		}
+		for _, value := range c.Ints {
+			text = strconv.AppendInt(append(text, ','), value, 10)
+		}
+		text[0] = '{'
+		return string(append(text, '}'))
+	})
 }
 
-// SQL returns the statement's text and its arguments.
-func (q *Query) SQL() (string, []any) { return string(q.text), q.args }
+// SQL returns the statement's text and its arguments, for pgx. A column goes as a slice.
+func (q *Query) SQL() (string, []any) {
+	return string(q.text), q.argsWith(func(c Column) any {
+		if c.Bytes == nil {
+			return c.Ints
+		}
+		values := slices.Clone(c.Bytes)
+		for i, value := range values {
+			if value == nil {
+				values[i] = []byte{} // pgx would send NULL.
+			}
+		}
+		return values
+	})
+}
+
+func (q *Query) argsWith(encode func(Column) any) []any {
+	args := slices.Clone(q.args)
+	for i, arg := range args {
+		if column, ok := arg.(Column); ok {
+			args[i] = encode(column)
+		}
+	}
+	return args
+}
 
 // Exec runs the statement and returns its row count.
 func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
-	result, err := conn.ExecContext(ctx, string(q.text), q.args...)
+	result, err := conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
 	if err != nil {
 		return 0, err
 	}
@@ -168,7 +212,7 @@ func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
 
 // Each runs the statement, and calls visit after scanning each row into dest.
 func (q *Query) Each(ctx context.Context, conn Conn, visit func(), dest ...any) error {
-	rows, err := conn.QueryContext(ctx, string(q.text), q.args...)
+	rows, err := conn.QueryContext(ctx, string(q.text), q.stdArgs()...)
 	if err != nil {
 		return err
 	}

@@ -92,17 +92,20 @@ func TestDuplicateWaitsForAHandlerThatRanDDL(t *testing.T) {
 	}, mySQLs)
 }
 
-// This row is what a process leaves if it is killed after its handler's DDL.
+// This row is what a process leaves if it is killed after its handler's DDL. Its
+// lease ends 86,100 s before it expires, which is in half a second.
 func TestGoldenPendingMarker(t *testing.T) {
 	t.Parallel()
 	d, db := testdb.Plain["MariaDB"].Create(t)
 	in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
-	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -7, @@timestamp*1000 + 500, '')")
+	written := time.Now()
+	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -(86100 * 4294967296 + 7), @@timestamp*1000 + 86100500, '')")
 	status, err := in.Inspect(t.Context(), "s", "k")
 	require.NoError(t, err)
 	assert.Equal(t, dedup.Absent, status.State)
 	handle := in.With(dedup.MiddlewareConfig{Scope: "s"}).Handler(func(_ *message.Message, tx *sql.Tx) error { return effect(tx, "k") })
 	require.NoError(t, handle(message.NewMessage("k", nil)))
+	assert.Greater(t, time.Since(written), 400*time.Millisecond, "it did not wait for the lease")
 	assertEffects(t, db, 1)
 }
 
