@@ -75,15 +75,6 @@ func (h *Handle) Write(ctx context.Context, statement *Query) (count int, err er
 	return count, err
 }
 
-// Begin is [Handle.Start] for a caller who needs only the *sql.Tx and its end.
-func (h *Handle) Begin(ctx context.Context, options *sql.TxOptions) (*sql.Tx, func(), error) {
-	tx, err := h.Start(ctx, options)
-	if err != nil {
-		return nil, nil, err
-	}
-	return tx.Tx, func() { tx.End(nil) }, nil
-}
-
 // writerConn returns a connection that has the file to itself. The caller closes
 // it, and then calls release.
 func (h *Handle) writerConn(ctx context.Context) (conn *sql.Conn, release func(), err error) {
