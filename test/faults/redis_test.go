@@ -1,8 +1,8 @@
 package faults
 
 import (
-	"bytes"
 	"fmt"
+	"regexp"
 	"syscall"
 	"testing"
 	"time"
@@ -53,9 +53,11 @@ func TestRedisFaults(t *testing.T) {
 			require.NoError(t, server.Admin.ConfigSet(t.Context(), "maxmemory", "0").Err())
 		}},
 		"loses replies": {fault: func(_ *testing.T, _ *testenv.Redis, proxy *testenv.Proxy) {
-			for i := range 20 {
-				command := [][]byte{[]byte("\r\nnx\r\n"), []byte("\r\ncomplete\r\n")}[i%2]
-				<-proxy.LoseReply(func(request []byte) bool { return bytes.Contains(request, command) })
+			// A claim is a SET NX, or a script call on Redis 6.2.
+			claim, completion := regexp.MustCompile("\r\n(nx|claim)\r\n"), regexp.MustCompile("\r\ncomplete\r\n")
+			for range 10 {
+				<-proxy.LoseReply(claim.Match)
+				<-proxy.LoseReply(completion.Match)
 			}
 		}},
 	} {
