@@ -102,16 +102,11 @@ func New(guard *dedup.Guard, config Config) (func(http.Handler) http.Handler, er
 				return
 			}
 			config.serve(w, r, func(ctx context.Context, x *exchange) (dedup.Result, error) {
-				x.guard, x.host = guard, web.HostOf(w)
-				return x.host.Run(func(work web.Work) (dedup.Result, error) {
-					return waiters.Do(work, func(wait time.Duration, work web.Work) (dedup.Result, error) {
-						x.call.Wait = wait
-						return x.once(ctx, rs, work)
-					})
-				}, func(ctx context.Context) web.Outcome {
-					next.ServeHTTP(x.begin(ctx))
-					return x.outcome()
-				})
+				x.records, x.guard, x.next, x.host = rs, guard, next, web.HostOf(w)
+				x.place = waiters.Enter()
+				defer x.place.Leave()
+				x.call.Wait = x.place.Wait
+				return x.host.Run(ctx, x)
 			})
 		})
 	}, nil
@@ -151,7 +146,8 @@ func NewTx(in Inbox, config Config, handler TxHandler) (http.Handler, error) {
 					return work(ctx)
 				})
 			}
-			return x.once(ctx, records{do, inspect}, func(ctx context.Context) ([]byte, error) {
+			x.records = records{do, inspect}
+			return x.Guard(ctx, func(ctx context.Context) ([]byte, error) {
 				w, r := x.begin(ctx)
 				if err := handler(w, r, tx); err != nil {
 					return nil, err

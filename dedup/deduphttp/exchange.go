@@ -12,19 +12,21 @@ import (
 
 // exchange is a request that has been read and named, and its response so far.
 type exchange struct {
-	config *Config
-	w      http.ResponseWriter
-	r      *http.Request
-	body   []byte
-	upload string // the digest of a multipart body
-	call   dedup.Call
+	config  *Config
+	w       http.ResponseWriter
+	r       *http.Request
+	body    []byte
+	upload  string // the digest of a multipart body
+	call    dedup.Call
+	records records
 
 	// These are unset in a transaction, where nothing is sent before the commit
 	// and the handler returns its own error.
 	guard *dedup.Guard
+	next  http.Handler
 	host  web.Host
+	place web.Place
 
-	ctx      *web.HandlerContext
 	inner    *http.Request // the handler's copy of r
 	recorder *recorder
 }
@@ -42,19 +44,27 @@ type (
 	}
 )
 
-// once runs work unless rs has a record of the request.
-func (x *exchange) once(ctx context.Context, rs records, work web.Work) (dedup.Result, error) {
+// Guard runs work unless the request has a record.
+func (x *exchange) Guard(ctx context.Context, work web.Work) (dedup.Result, error) {
 	if x.upload != "" {
-		return rs.doUpload(ctx, x.call, x.upload, work)
+		return x.records.doUpload(ctx, x.call, x.upload, work)
 	}
-	return rs.do(ctx, x.call, work)
+	return x.records.do(ctx, x.call, work)
+}
+
+// Serve implements [web.Request].
+func (x *exchange) Serve(ctx context.Context) web.Outcome {
+	x.place.Leave()
+	x.next.ServeHTTP(x.begin(ctx))
+	return x.outcome()
 }
 
 // begin returns what a handler is called with. Each call starts afresh.
 func (x *exchange) begin(ctx context.Context) (http.ResponseWriter, *http.Request) {
 	x.removeUploads()
-	x.ctx = &web.HandlerContext{Context: ctx}
-	r := x.r.WithContext(x.ctx)
+	x.recorder = newRecorder(x.w, x.config.MaxResponse, x.guard != nil)
+	x.recorder.ctx.Context = ctx
+	r := x.r.WithContext(&x.recorder.ctx)
 	x.inner = r
 	r.Body = io.NopCloser(bytes.NewReader(x.body))
 	// Compression inside is held to gzip, which a replay can undo for a client
@@ -67,14 +77,13 @@ func (x *exchange) begin(ctx context.Context) (http.ResponseWriter, *http.Reques
 		r.Header = r.Header.Clone()
 		r.Header.Set("Accept-Encoding", encoding)
 	}
-	x.recorder = newRecorder(x.w, x.config.MaxResponse, x.guard != nil)
 	return x.recorder, r
 }
 
 // outcome judges a handler that has returned.
 func (x *exchange) outcome() web.Outcome {
 	switch silent := x.recorder.silent(); {
-	case silent && !x.recorder.proposed && !x.host.Answered() && x.ctx.Interrupted():
+	case silent && !x.recorder.proposed && !x.host.Answered() && x.recorder.ctx.Interrupted():
 		return web.Outcome{Err: web.ErrGaveUp}
 	case silent && x.guard != nil:
 		return x.follow()

@@ -19,6 +19,7 @@ import (
 //
 // It hides write errors: a client that has gone must not cut the record short.
 type recorder struct {
+	ctx   web.HandlerContext // of the run that is recorded
 	w     http.ResponseWriter
 	limit int
 	live  bool // it may send before the handler has finished

@@ -1,12 +1,9 @@
 package token
 
 import (
-	"context"
 	"errors"
 	"net/http"
-	"time"
 
-	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
@@ -44,29 +41,21 @@ func (i *Issuer) serve(w http.ResponseWriter, original *http.Request, next http.
 	}
 	ctx, cancel := web.Detach(original)
 	defer cancel()
-	r := original.WithContext(ctx)
-	defer func() { web.RemoveUploads(r, original) }()
+	s := &submission{issuer: i, caller: caller, next: next, host: web.HostOf(w), w: w, original: original, r: original.WithContext(ctx)}
+	defer func() { web.RemoveUploads(s.r, original) }()
 
-	token := r.Header.Get(i.config.Header)
-	if token == "" {
-		token = r.PostFormValue(i.config.Field)
+	s.token = s.r.Header.Get(i.config.Header)
+	if s.token == "" {
+		s.token = s.r.PostFormValue(i.config.Field)
 	}
-	if token == "" {
+	if s.token == "" {
 		web.Problem{Status: http.StatusBadRequest, Code: "token_missing", Detail: "This request needs a one-time token."}.Write(w)
 		return
 	}
 
-	s := &submission{issuer: i, token: token, host: web.HostOf(w), w: w, original: original}
-	_, err := s.host.Run(func(work web.Work) (dedup.Result, error) {
-		return i.waiters.Do(work, func(wait time.Duration, work web.Work) (dedup.Result, error) {
-			return dedup.Result{}, i.redeem(ctx, caller, token, wait, work)
-		})
-	}, func(ctx context.Context) web.Outcome {
-		heeded := &web.HandlerContext{Context: ctx}
-		r = r.WithContext(heeded)
-		next.ServeHTTP(web.Tap(w, s.head, s.body), r)
-		return s.outcome(heeded)
-	})
+	s.place = i.waiters.Enter()
+	defer s.place.Leave()
+	_, err := s.host.Run(ctx, s)
 	if err == nil || errors.Is(err, web.ErrNotKept) {
 		return
 	}

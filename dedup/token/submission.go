@@ -4,20 +4,39 @@ import (
 	"context"
 	"net/http"
 
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/web"
 )
 
 // submission watches a response, to tell whether its token is used up.
 type submission struct {
 	issuer   *Issuer
+	caller   string
 	token    string
+	next     http.Handler
+	place    web.Place
 	host     web.Host
 	w        http.ResponseWriter
 	original *http.Request
+	r        *http.Request // the handler's copy
 
 	status   int
 	timedOut bool      // an http.TimeoutHandler has answered for the handler
 	late     *web.Late // set if the handler returned without answering
+}
+
+// Guard implements [web.Request].
+func (s *submission) Guard(ctx context.Context, work web.Work) (dedup.Result, error) {
+	return dedup.Result{}, s.issuer.redeem(ctx, s.caller, s.token, s.place.Wait, work)
+}
+
+// Serve implements [web.Request].
+func (s *submission) Serve(ctx context.Context) web.Outcome {
+	s.place.Leave()
+	watched := &web.HandlerContext{Context: ctx}
+	s.r = s.r.WithContext(watched)
+	s.next.ServeHTTP(web.Tap(s.w, s.head, s.body), s.r)
+	return s.outcome(watched)
 }
 
 func succeeded(status int) bool { return status < http.StatusBadRequest }

@@ -18,18 +18,26 @@ type Outcome struct {
 	Late   *Late
 }
 
+// Request is a request that a middleware guards.
+type Request interface {
+	// Guard runs work, at most once, under the request's key.
+	Guard(ctx context.Context, work Work) (dedup.Result, error)
+	// Serve runs the handler.
+	Serve(ctx context.Context) Outcome
+}
+
 var errPanicked = errors.New("the handler panicked")
 
-// Run calls do, which guards a piece of work, with serve as that work.
+// Run serves r under its guard.
 //
-// If serve leaves the answer to a host that answers late, Run returns at once, as
+// If the handler leaves the answer to a host that answers late, Run returns at once, as
 // the host cannot answer before then. The key stays claimed until it has.
-func (h Host) Run(do func(Work) (dedup.Result, error), serve func(context.Context) Outcome) (dedup.Result, error) {
+func (h Host) Run(ctx context.Context, r Request) (dedup.Result, error) {
 	if h.AnswersLate() {
-		return runApart(do, serve)
+		return runApart(ctx, r)
 	}
-	return do(func(ctx context.Context) ([]byte, error) {
-		outcome := serve(ctx)
+	return r.Guard(ctx, func(ctx context.Context) ([]byte, error) {
+		outcome := r.Serve(ctx)
 		if outcome.Late != nil {
 			return outcome.Late.settle()
 		}
@@ -37,9 +45,9 @@ func (h Host) Run(do func(Work) (dedup.Result, error), serve func(context.Contex
 	})
 }
 
-// runApart gives do a goroutine that can outlive the call. The handler stays on
+// runApart gives the guard a goroutine that can outlive the call. The handler stays on
 // the caller's, where its panics belong.
-func runApart(do func(Work) (dedup.Result, error), serve func(context.Context) Outcome) (dedup.Result, error) {
+func runApart(ctx context.Context, r Request) (dedup.Result, error) {
 	var (
 		claimed = make(chan context.Context)
 		served  = make(chan Outcome)
@@ -49,7 +57,7 @@ func runApart(do func(Work) (dedup.Result, error), serve func(context.Context) O
 	)
 	go func() {
 		defer close(ended)
-		result, err = do(func(ctx context.Context) ([]byte, error) {
+		result, err = r.Guard(ctx, func(ctx context.Context) ([]byte, error) {
 			claimed <- ctx
 			outcome := <-served
 			if outcome.Late != nil {
@@ -74,7 +82,7 @@ func runApart(do func(Work) (dedup.Result, error), serve func(context.Context) O
 					<-ended
 				}
 			}()
-			outcome = serve(ctx)
+			outcome = r.Serve(ctx)
 		}()
 	}
 	if outcome.Late != nil {

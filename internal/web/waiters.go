@@ -1,7 +1,6 @@
 package web
 
 import (
-	"context"
 	"sync/atomic"
 	"time"
 
@@ -20,23 +19,26 @@ type Waiters struct {
 	count atomic.Int64
 }
 
-// Do calls do with how long it may wait, which is dedup.NoWait past the bound, and
-// with work.
-func (w *Waiters) Do(work Work, do func(time.Duration, Work) (dedup.Result, error)) (dedup.Result, error) {
+// Place is a request's place among the waiters.
+type Place struct {
+	// Wait is how long the request may wait. Past the bound it is dedup.NoWait.
+	Wait time.Duration
+	in   *Waiters
+}
+
+// Enter returns a place, which must be left.
+func (w *Waiters) Enter() Place {
 	if w.count.Add(1) > int64(w.Max) {
 		w.count.Add(-1)
-		return do(dedup.NoWait, work)
+		return Place{Wait: dedup.NoWait}
 	}
-	waiting := true
-	leave := func() {
-		if waiting {
-			waiting = false
-			w.count.Add(-1)
-		}
+	return Place{Wait: w.Wait, in: w}
+}
+
+// Leave gives the place back. A second call does nothing.
+func (p *Place) Leave() {
+	if p.in != nil {
+		p.in.count.Add(-1)
+		p.in = nil
 	}
-	defer leave()
-	return do(w.Wait, func(ctx context.Context) ([]byte, error) {
-		leave()
-		return work(ctx)
-	})
 }
