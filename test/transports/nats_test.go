@@ -15,11 +15,14 @@ import (
 )
 
 // Without nats.ManualAck, the client acks a message that is still in hand when
-// watermill-nats gives it up. The deadline is half the default, to save time.
+// watermill-nats gives it up. That deadline is half the default, to save time. The
+// server's is long, so that only a nack brings the message back.
 func TestNATSWithoutManualAckLosesNoMessageThatWaits(t *testing.T) {
 	t.Parallel()
-	topic := NewTopic(t, NATS, testenv.Name(t), 15*time.Second)
-	subscriber, err := wnats.NewSubscriber(natsConfig(topic), nil)
+	topic := NewTopic(t, NATS, testenv.Name(t), time.Hour)
+	config := natsConfig(topic)
+	config.AckWaitTimeout = 15 * time.Second
+	subscriber, err := wnats.NewSubscriber(config, nil)
 	require.NoError(t, err)
 	guard, router := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{}), testenv.NewRouter(t)
 	router.AddMiddleware(guard.Middleware)
