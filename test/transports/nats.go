@@ -1,6 +1,8 @@
 package transports
 
 import (
+	"context"
+	"reflect"
 	"time"
 
 	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
@@ -52,9 +54,55 @@ func (jetStream) publisher(t testenv.TB, topic Topic) message.Publisher {
 }
 
 func (jetStream) subscriber(t testenv.TB, topic Topic) message.Subscriber {
-	subscriber, err := wnats.NewSubscriber(withManualAck(natsConfig(topic)), nil)
+	return newNATSSubscriber(t, withManualAck(natsConfig(topic)))
+}
+
+// natsSubscriber is watermill-nats's subscriber, stopped by closing its connection.
+// Its own way of stopping closes a channel that it may still be sending on, which
+// fails the race detector and can panic.
+type natsSubscriber struct {
+	inner *wnats.Subscriber
+	conn  *nats.Conn
+}
+
+func newNATSSubscriber(t testenv.TB, config wnats.SubscriberConfig) natsSubscriber {
+	conn, err := nats.Connect(config.URL)
 	check(t, err)
-	return subscriber
+	inner, err := wnats.NewSubscriberWithNatsConn(conn, config.GetSubscriberSubscriptionConfig(), nil)
+	check(t, err)
+	return natsSubscriber{inner, conn}
+}
+
+// String gives the name that a router would give the inner subscriber.
+func (s natsSubscriber) String() string { return reflect.TypeOf(s.inner).Elem().String() }
+
+func (s natsSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
+	in, err := s.inner.Subscribe(context.WithoutCancel(ctx), topic)
+	if err != nil {
+		return nil, err
+	}
+	out := make(chan *message.Message)
+	go func() {
+		defer close(out)
+		for {
+			select {
+			case msg := <-in:
+				// A message's context still ends with its subscription.
+				delivery, cancel := context.WithCancel(ctx)
+				context.AfterFunc(msg.Context(), cancel)
+				msg.SetContext(delivery)
+				out <- msg
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return out, nil
+}
+
+func (s natsSubscriber) Close() error {
+	s.conn.Close()
+	return nil
 }
 
 func natsConfig(topic Topic) wnats.SubscriberConfig {

@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 
@@ -22,8 +21,7 @@ func TestNATSWithoutManualAckLosesNoMessageThatWaits(t *testing.T) {
 	topic := NewTopic(t, NATS, testenv.Name(t), time.Hour)
 	config := natsConfig(topic)
 	config.AckWaitTimeout = 15 * time.Second
-	subscriber, err := wnats.NewSubscriber(config, nil)
-	require.NoError(t, err)
+	subscriber := newNATSSubscriber(t, config)
 	guard, router := testenv.NewGuard(t, memstore.New(memstore.Config{}), dedup.Config{}), testenv.NewRouter(t)
 	router.AddMiddleware(guard.Middleware)
 	var ledger testenv.Ledger
@@ -33,7 +31,7 @@ func TestNATSWithoutManualAckLosesNoMessageThatWaits(t *testing.T) {
 	})
 	testenv.Start(t, router)
 
-	_, err = guard.Do(t.Context(), dedup.Call{Scope: "charge", Key: "a"}, func(context.Context) ([]byte, error) {
+	_, err := guard.Do(t.Context(), dedup.Call{Scope: "charge", Key: "a"}, func(context.Context) ([]byte, error) {
 		topic.Publish(t, message.NewMessage("a", nil))
 		guard.Events.Await(t, 1, dedup.Busy)
 		return nil, errDeclined
