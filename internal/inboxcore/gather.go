@@ -3,6 +3,7 @@ package inboxcore
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -93,16 +94,28 @@ func (g *gatherer) hire() {
 	}
 }
 
+// work yields before each batch, so that callers who are ready to run can join
+// it. With 256 callers that is worth about a sixth of the speed.
 func (g *gatherer) work() {
+	for more := true; more; {
+		runtime.Gosched()
+		more = g.runNext()
+	}
+}
+
+// runNext runs one batch, or retires the worker and returns false.
+func (g *gatherer) runNext() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for len(g.queue) > 0 && g.workers-g.slow <= concurrentBatches {
-		batch := g.take()
-		g.hire()
-		timedOut, err := g.runBatch(batch)
-		g.settle(batch, timedOut, err)
+	if len(g.queue) == 0 || g.workers-g.slow > concurrentBatches {
+		g.workers--
+		return false
 	}
-	g.workers--
+	batch := g.take()
+	g.hire()
+	timedOut, err := g.runBatch(batch)
+	g.settle(batch, timedOut, err)
+	return true
 }
 
 // take removes the next batch from the queue. g.mu is held.
