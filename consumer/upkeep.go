@@ -117,7 +117,7 @@ func (u *upkeep) renew(ctx context.Context, queue string) error {
 		if err != nil || !found {
 			return err
 		}
-		if err := s.copyOn(ctx, d, queue); err != nil {
+		if err := s.copyOn(ctx, d, queue, conn.FrameSize()); err != nil {
 			return err
 		}
 		return d.Ack(false)
@@ -125,7 +125,7 @@ func (u *upkeep) renew(ctx context.Context, queue string) error {
 }
 
 // isBeingWalked reports whether somebody else is reading a dead queue. dedupctl
-// does so in short steps, and would miss a message that was moved under it.
+// does so in short steps, and must go round again if a message is moved under it.
 func isBeingWalked(ch *amqp.Channel, before amqp.Queue) bool {
 	for i := 0; i < readerChecks && before.Messages > 0; i++ {
 		time.Sleep(readerCheckGap)
@@ -139,9 +139,10 @@ func isBeingWalked(ch *amqp.Channel, before amqp.Queue) bool {
 }
 
 // copyOn copies a message that was read from queue to where it should be now.
-func (s *subscription) copyOn(ctx context.Context, d amqp.Delivery, queue string) error {
+func (s *subscription) copyOn(ctx context.Context, d amqp.Delivery, queue string, frameSize int) error {
 	if queue == s.Dead() {
-		return s.copier.deliver(ctx, ctx, rabbit.BareCopy(&d, queue))
+		out, _ := s.PutBack(&d, "", frameSize)
+		return s.copier.deliver(ctx, ctx, out)
 	}
 	history, unreadable := s.restore(&d, queue)
 	if d.Redelivered {

@@ -17,7 +17,8 @@ import (
 const description = `Inspect and repair the records and dead letters of watermill-dedup.
 
 Exit codes: 0 success; 1 nothing was found, or doctor has findings; 2 wrong usage;
-3 a server failed or the work was interrupted; 4 refused, as the key has a live claim.`
+3 a server failed or the work was interrupted; 4 refused, as the key has a live claim
+or another command is reading the dead queue.`
 
 // Exit codes.
 const (
@@ -53,10 +54,15 @@ type cli struct {
 	} `cmd:"" help:"Look at or forget one key."`
 	Stats stats `cmd:"" help:"Count keys and memory for each scope."`
 	Dead  struct {
-		List   deadList   `cmd:"" help:"List a queue's parked messages."`
-		Show   deadShow   `cmd:"" help:"Show a parked message in full."`
-		Replay deadReplay `cmd:"" help:"Send parked messages back to their queue."`
-	} `cmd:"" help:"Look at or replay parked messages."`
+		Summary deadSummary `cmd:"" help:"Count a queue's parked messages by reason."`
+		List    deadList    `cmd:"" help:"List a queue's parked messages, oldest first."`
+		Show    deadShow    `cmd:"" help:"Show a parked message in full."`
+		Replay  deadReplay  `cmd:"" help:"Send parked messages back to their queue, oldest first."`
+		Delete  deadDelete  `cmd:"" help:"Delete parked messages for good."`
+		Export  deadExport  `cmd:"" help:"Print parked messages as JSON lines. They stay parked."`
+		Import  deadImport  `cmd:"" help:"Park the messages of an export file."`
+	} `cmd:"" help:"Look at, replay, delete or mend parked messages."`
+	Queues queues        `cmd:"" help:"Show what is ready, waiting, due, suspect and parked for each queue."`
 	Outbox outboxCommand `cmd:"" help:"Show the outbox's backlog, or discard an event."`
 	Doctor doctor        `cmd:"" help:"Check the store, the broker and queues, and say how to mend them."`
 }
@@ -65,13 +71,16 @@ type cli struct {
 type app struct {
 	*cli
 	ctx      context.Context
+	in       io.Reader
 	out, log io.Writer
 }
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends it at once
-	os.Exit((&app{cli: &cli{}, ctx: ctx, out: os.Stdout, log: os.Stderr}).run(os.Args[1:]))
+	// A closed pipe becomes an error, so that a command can put back what it has in hand.
+	signal.Ignore(syscall.SIGPIPE)
+	os.Exit((&app{cli: &cli{}, ctx: ctx, in: os.Stdin, out: os.Stdout, log: os.Stderr}).run(os.Args[1:]))
 }
 
 func (a *app) run(args []string) int {

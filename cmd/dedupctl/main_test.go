@@ -245,7 +245,7 @@ func TestInterruptedReplayLosesNothing(t *testing.T) {
 		assert.NotZero(t, replay.Wait(time.Minute))
 	}
 	testenv.AwaitCount(t, "returned messages", 1000, func() int { return broker().Depth(t, queue, queue+".dead") })
-	assert.Contains(t, c.run(0, "dead", "replay", queue, "--all"), "% |", "a progress bar")
+	assert.Regexp(t, `^replayed +\d+\n$`, c.run(0, "dead", "replay", queue, "--all"), "no progress bar, as this is no terminal")
 
 	var got testenv.Ledger
 	for _, d := range broker().Take(t, queue, broker().Depth(t, queue)) {

@@ -3,11 +3,16 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"time"
 	"unicode/utf16"
+
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
 )
 
 // print writes value as JSON if that was asked for, and otherwise rows as a table.
@@ -27,6 +32,21 @@ func (a *app) print(value any, rows ...[]string) error {
 		fmt.Fprintln(table, strings.Join(row, "\t"))
 	}
 	return table.Flush()
+}
+
+// isTerminal reports whether one of the app's streams is a terminal.
+func isTerminal(stream any) bool {
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
+// progress returns a bar that shows only if it is wanted and a person is watching.
+func (a *app) progress(wanted bool, total int) *progressbar.ProgressBar {
+	if !wanted || a.JSON || !isTerminal(a.out) || !isTerminal(a.log) {
+		return progressbar.DefaultSilent(int64(total))
+	}
+	return progressbar.NewOptions(total, progressbar.OptionSetWriter(a.log), progressbar.OptionShowCount(),
+		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
 }
 
 // escape writes as Go escapes whatever a terminal would act on or hide.

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -9,166 +8,248 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
-	"github.com/schollz/progressbar/v3"
 
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
+// AMQP has no way to look without taking. Handing a message back spends a quorum
+// queue's delivery limit, which a policy can lower unseen, and at the limit the
+// message is dropped. So a command goes round the dead queue in laps: it copies each
+// message to the end, and acks it once the copy is confirmed. Being killed in between
+// leaves a step's messages in two places, and never in none.
+
+// A step takes this many messages, or as many of the largest so far as fit.
 const (
-	// A step takes this many messages, or as many of the largest so far as fit.
-	walkMessages = 100
-	walkBytes    = 16 << 20
-	// walkIdle is how long a counted message is waited for; another reader may have it.
-	walkIdle = 3 * time.Second
+	stepMessages = 250
+	stepBytes    = 16 << 20
 )
 
-func (a *app) dialer() (*rabbit.Dialer, error) {
-	if a.AMQP == "" {
-		return nil, exit(exitUsage, "this command needs --amqp or DEDUP_AMQP")
-	}
-	dialer, err := rabbit.NewDialer(rabbit.Endpoint{URL: a.AMQP})
-	if err != nil {
-		return nil, exit(exitUsage, "--amqp: %v", err)
-	}
-	return dialer, nil
+var errDeadQueueFull = errors.New("the dead queue takes no copies, so raise its length limit")
+
+// parked is a parked message in hand.
+type parked struct {
+	rabbit.Parked
+	delivery amqp.Delivery
+	putBack  *rabbit.Outgoing
+	removed  bool // It has been replayed or is to be deleted, and is not put back.
 }
 
-// walk visits each message that is in q's dead queue, once. Those for which
-// visit returns true go back to q; the rest stay parked, in the same order.
-//
-// AMQP has no way to look without taking, and handing a message back spends a
-// quorum queue's delivery limit. So each is copied, to q or to the end of the
-// dead queue, and acked once the copy is confirmed. Being killed in between
-// leaves a message in two places, and never in none.
-func (a *app) walk(q rabbit.Queues, progress bool, visit func(*amqp.Delivery) (replay bool)) error {
-	if len(q.Dead()) > rabbit.MaxName {
-		return exit(exitUsage, "the queue's name is too long")
-	}
-	dialer, err := a.dialer()
-	if err != nil {
-		return err
-	}
-	conn, err := dialer.Dial(a.ctx)
-	if err != nil {
-		return err
-	}
-	defer conn.Shut()
-	w := &walker{Queues: q, conn: conn, sender: rabbit.NewSender(dialer, 2*serverTimeout), visit: visit}
-	defer w.sender.Close(0)
+func (m *parked) id() string { return rabbit.IDOf(&m.Message) }
 
-	return conn.WithChannel(context.Background(), func(ch *amqp.Channel) error {
-		total, err := w.prepare(ch)
-		if err != nil || total == 0 {
-			return err
-		}
-		bar := progressbar.NewOptions(total, progressbar.OptionSetWriter(a.log), progressbar.OptionShowCount(),
-			progressbar.OptionSetVisibility(progress && !a.JSON), progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
-		defer bar.Close()
-		for done := 0; done < total; {
-			if a.ctx.Err() != nil {
-				return fmt.Errorf("interrupted after %d of %d messages; none is lost", done, total)
-			}
-			n, err := w.step(ch, min(total-done, done+1, walkMessages, 1+walkBytes/(1+w.largest)))
-			if err != nil || n == 0 {
-				return err
-			}
-			done += n
-			_ = bar.Add(n)
-		}
+// look is for a command that only visits each parked message once.
+func (a *app) look(q rabbit.Queues, visit func(*parked)) error {
+	r, err := a.openDead(q)
+	if err != nil {
+		return err
+	}
+	defer r.close()
+	return r.visitEach(func(m *parked) error {
+		visit(m)
 		return nil
 	})
 }
 
-type walker struct {
-	rabbit.Queues
-	conn    *rabbit.Conn
-	sender  *rabbit.Sender
-	visit   func(*amqp.Delivery) bool
+// visitEach visits each parked message once. It holds none meanwhile, so visit may block.
+func (r *reader) visitEach(visit func(*parked) error) error {
+	if err := r.lock(); err != nil {
+		return err
+	}
+	r.name = rand.Text()[:12]
+	repeated, secondLap := false, false
+	visitUnseen := func(messages []*parked) error {
+		for _, m := range messages {
+			repeated = repeated || m.SeenBy == r.name
+			// A message with no room for a reader's name cannot say that it was seen.
+			if m.SeenBy == r.name || secondLap && !rabbit.NamesReader(m.putBack) {
+				continue
+			}
+			if err := visit(m); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	first := &lap{reader: r, afterStep: visitUnseen}
+	if err := first.run(); err != nil {
+		return err
+	}
+	state, err := inspectQueue(r.conn, r.Dead())
+	if err != nil || !repeated && state.Messages == first.total {
+		return err
+	}
+	// Somebody has added or moved a message, which now lies among those that were seen.
+	secondLap = true
+	return (&lap{reader: r, afterStep: visitUnseen}).run()
+}
+
+// lap is one trip round the dead queue. It takes as many messages as the queue had
+// at its start, so it ends however many are parked meanwhile.
+type lap struct {
+	*reader
+	// inStep may mark messages as removed, and afterStep sees them once they have
+	// been settled. Either may be nil.
+	inStep, afterStep func([]*parked) error
+	maxStep           int // zero for stepMessages
+
+	ch      *amqp.Channel
+	total   int
 	largest int
+	held    int // Messages that could not be copied stay in hand until the lap ends.
 }
 
-// prepare counts the messages, and takes none unless copies can be made.
-func (w *walker) prepare(ch *amqp.Channel) (int, error) {
-	defer time.AfterFunc(4*serverTimeout, w.conn.Abort).Stop()
-	dead, err := ch.QueueDeclarePassive(w.Dead(), true, false, false, false, nil)
-	if rabbit.HasCode(err, amqp.NotFound) {
-		return 0, exit(exitNo, "there is no queue %s; give the name of the queue that is consumed", w.Dead())
-	} else if err != nil {
-		return 0, err
+func (l *lap) run() error {
+	if err := l.goRound(); err != nil {
+		return fmt.Errorf("stopped, with no message lost: %w", err)
 	}
-	if err := w.sender.Probe(); err != nil {
-		return 0, fmt.Errorf("looking needs to publish, with write permission on amq.default: %w", err)
-	}
-	return dead.Messages, nil
+	return nil
 }
 
-// step moves up to most messages, and returns how many it found.
-func (w *walker) step(ch *amqp.Channel, most int) (int, error) {
-	defer time.AfterFunc(8*serverTimeout, w.conn.Abort).Stop()
-	taken, err := w.take(ch, most)
-	if err != nil {
-		return 0, err
+func (l *lap) goRound() error {
+	state, err := inspectQueue(l.conn, l.Dead())
+	if err != nil || state.Messages == 0 {
+		return err
 	}
-	copies := make([]*rabbit.Outgoing, len(taken))
-	for i, d := range taken {
-		copies[i] = rabbit.BareCopy(d, w.Dead())
-		if w.visit(d) {
-			copies[i] = rabbit.FreshCopy(d, string(w.Queues))
+	l.total = state.Messages
+	if err := l.inTime(func() (err error) {
+		l.ch, err = l.conn.Channel()
+		return err
+	}); err != nil {
+		return err
+	}
+	defer l.handBack()
+	bar := l.app.progress(!l.noBar, l.total)
+	defer bar.Close()
+
+	if l.maxStep == 0 {
+		l.maxStep = stepMessages
+	}
+	for done := 0; done < l.total; {
+		if l.app.ctx.Err() != nil {
+			return errInterrupted
 		}
-		w.largest = max(w.largest, len(d.Body))
-	}
-
-	_, err = w.sender.Send(copies...)
-	for i, out := range copies {
-		// One that its queue would not take is parked again, not handed back.
-		if !out.Sent && out.Key != w.Dead() {
-			out = rabbit.BareCopy(taken[i], w.Dead())
-			_, _ = w.sender.Send(out)
-			copies[i] = out
+		// Steps start small, as nothing is known yet of the messages' size.
+		messages, err := l.step(min(l.total-done, done+1, l.maxStep, 1+stepBytes/(1+l.largest)))
+		if err == nil && l.afterStep != nil {
+			err = l.afterStep(messages)
 		}
+		if err != nil || len(messages) == 0 {
+			return err
+		}
+		done += len(messages)
+		_ = bar.Add(len(messages))
 	}
-	err = errors.Join(err, ackSent(taken, copies))
-	if err != nil {
-		return 0, fmt.Errorf("stopped, with no message lost: %w", err)
-	}
-	return len(taken), nil
+	return nil
 }
 
-// take takes up to most messages, and no more. It subscribes for them, as acks
-// for basic.get cannot be gathered on a quorum queue.
-func (w *walker) take(ch *amqp.Channel, most int) (taken []*amqp.Delivery, err error) {
-	if err := ch.Qos(most, 0, false); err != nil {
-		return nil, err
+// handBack closes the channel, and waits until the queue counts the messages that were
+// still in hand. Otherwise the next lap would be too short.
+func (l *lap) handBack() {
+	if l.held == 0 {
+		l.conn.CloseChannel(l.ch)
+		return
 	}
+	before, _ := inspectQueue(l.conn, l.Dead())
+	l.conn.CloseChannel(l.ch)
+	_, _ = l.poll(readerPatience, func() (bool, error) {
+		state, err := inspectQueue(l.conn, l.Dead())
+		return state.Messages >= before.Messages+l.held, err
+	})
+}
+
+// inTime gives up on a broker that hangs.
+func (l *lap) inTime(fn func() error) error {
+	defer time.AfterFunc(8*serverTimeout, l.conn.Abort).Stop()
+	return fn()
+}
+
+// step takes up to most messages, and settles them. It subscribes for them, as acks
+// for basic.get cannot be gathered on a quorum queue. It stays subscribed until it
+// acks, which tells a consumer's upkeep to leave the queue alone.
+func (l *lap) step(most int) (messages []*parked, err error) {
 	tag := "dedupctl-" + rand.Text()
-	deliveries, err := ch.Consume(w.Dead(), tag, false, false, false, false, nil)
+	unsubscribe := sync.OnceValue(func() error { return l.ch.Cancel(tag, false) })
+	if err := l.inTime(func() error {
+		messages, err = l.take(most, tag, unsubscribe)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	var stepErr error
+	if l.inStep != nil {
+		stepErr = l.inStep(messages)
+	}
+	putErr := l.putBack(messages)
+	ackErr := l.inTime(func() error {
+		if err := unsubscribe(); err != nil {
+			return err
+		}
+		return l.ack(messages)
+	})
+	return messages, errors.Join(stepErr, putErr, ackErr)
+}
+
+func (l *lap) take(most int, tag string, unsubscribe func() error) (messages []*parked, err error) {
+	if err := l.ch.Qos(most, 0, false); err != nil {
+		return nil, err
+	}
+	deliveries, err := l.ch.Consume(l.Dead(), tag, false, false, false, false, nil)
 	if err != nil {
 		return nil, err
 	}
-	cancel := sync.OnceValue(func() error { return ch.Cancel(tag, false) })
-	idle := time.AfterFunc(walkIdle, func() { _ = cancel() })
+	idle := time.AfterFunc(readerPatience, func() { _ = unsubscribe() })
 	defer idle.Stop()
 	for d := range deliveries {
-		idle.Reset(walkIdle)
-		taken = append(taken, &d)
-		if len(taken) == most {
-			_ = cancel()
+		idle.Reset(readerPatience)
+		m := &parked{Parked: l.ReadParked(d), delivery: d}
+		m.putBack, m.Stamp = l.PutBack(&d, l.name, l.conn.FrameSize())
+		l.largest = max(l.largest, len(d.Body))
+		messages = append(messages, m)
+		if len(messages) == most {
+			return messages, nil
 		}
 	}
-	return taken, cancel()
+	if err := unsubscribe(); err != nil || len(messages) > 0 {
+		return messages, err
+	}
+	// Silence ends a lap only if somebody else has taken the rest.
+	state, err := l.ch.QueueDeclarePassive(l.Dead(), true, false, false, false, nil)
+	if err == nil && state.Messages > 0 && state.Consumers == 0 {
+		err = fmt.Errorf("the broker has delivered nothing for %v", readerPatience)
+	}
+	return nil, err
 }
 
-// ackSent acks each message whose copy was sent. An unbroken run takes one ack,
-// as a quorum queue can drop a burst of them when the channel closes.
-func ackSent(taken []*amqp.Delivery, copies []*rabbit.Outgoing) (err error) {
-	run := 0
-	for run < len(copies) && copies[run].Sent {
-		run++
-	}
-	for i := max(run-1, 0); i < len(copies); i++ {
-		if copies[i].Sent {
-			err = errors.Join(err, taken[i].Ack(i < run))
+// putBack copies the messages that stay to the end of the dead queue.
+func (l *lap) putBack(messages []*parked) error {
+	var copies []*rabbit.Outgoing
+	for _, m := range messages {
+		// One that the broker has grown past the frame cannot be published again.
+		if !m.removed && m.putBack.Fit(l.conn.FrameSize()) == nil {
+			copies = append(copies, m.putBack)
 		}
 	}
+	_, err := l.sender.Send(copies...)
+	if errors.Is(err, rabbit.ErrRefused) {
+		return fmt.Errorf("%w: %w", errDeadQueueFull, err)
+	}
 	return err
+}
+
+// ack acks each message that was removed or put back. An unbroken run takes one
+// ack, as a quorum queue can drop a burst of them when the channel closes.
+func (l *lap) ack(messages []*parked) error {
+	settled := func(m *parked) bool { return m.removed || m.putBack.Sent }
+	run := 0
+	for l.held == 0 && run < len(messages) && settled(messages[run]) {
+		run++
+	}
+	for i := max(run-1, 0); i < len(messages); i++ {
+		if !settled(messages[i]) {
+			l.held++
+		} else if err := messages[i].delivery.Ack(i < run); err != nil {
+			return err
+		}
+	}
+	// The reply shows that the broker has read the acks.
+	return l.ch.Qos(1, 0, false)
 }

@@ -92,12 +92,13 @@ func BareCopy(d *amqp.Delivery, queue string) *Outgoing {
 	return out
 }
 
-// FreshCopy returns a parked message addressed to queue, without its history.
+// FreshCopy returns a parked message addressed to queue, with its original route
+// and without its history.
 func FreshCopy(d *amqp.Delivery, queue string) *Outgoing {
-	history := []string{headerAttempts, headerReturns, headerCrashes, headerReason, headerParkedAt,
-		headerPardons, headerFailedAt, headerDue, headerLookEvery, headerLookedAt}
-	out := copyOf(d, queue, func(name string) bool { return slices.Contains(history, name) })
-	out.Priority = takePriority(out.Headers, out.Priority)
+	original := Queues(queue).ReadParked(*d).Message
+	out := copyOf(&original, queue, isOurs)
+	out.note(headerExchange, original.Exchange)
+	out.note(headerRoutingKey, original.RoutingKey)
 	return out
 }
 
@@ -190,11 +191,15 @@ func (q Queues) Restore(d *amqp.Delivery) History {
 
 // RestoreReplayed reverses [FreshCopy], if that made d.
 func RestoreReplayed(d *amqp.Delivery) {
-	_, routed := d.Headers[headerRoutingKey]
-	_, exchanged := d.Headers[headerExchange]
-	if d.Exchange == "" && (routed || exchanged) {
-		d.Headers = maps.Clone(d.Headers)
-		restoreRoute(d)
+	if d.Exchange != "" {
+		return
+	}
+	for _, header := range [...]string{headerRoutingKey, headerExchange, headerExpiration, headerUserID, headerCC} {
+		if _, setAside := d.Headers[header]; setAside {
+			d.Headers = maps.Clone(d.Headers)
+			restoreSetAside(d)
+			return
+		}
 	}
 }
 
