@@ -223,7 +223,7 @@ func (l *lap) take(most int, tag string, unsubscribe func() error) (messages []*
 func (l *lap) putBack(messages []*parked) error {
 	var copies []*rabbit.Outgoing
 	for _, m := range messages {
-		// One that the broker has grown past the frame cannot be published again.
+		// One that cannot be published again must not stop the others.
 		if !m.removed && m.putBack.Fit(l.conn.FrameSize()) == nil {
 			copies = append(copies, m.putBack)
 		}

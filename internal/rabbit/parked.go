@@ -134,11 +134,18 @@ func restoreSetAside(d *amqp.Delivery) {
 // with no room for those in a frame goes without, and its stamp is zero.
 func (q Queues) PutBack(d *amqp.Delivery, reader string, frameSize int) (*Outgoing, Stamp) {
 	out := BareCopy(d, q.Dead())
-	noteIfItFits := func(header, value string) {
-		out.note(header, value)
+	dropUnlessItFits := func(header string) {
 		if out.Fit(frameSize-deliveryCountRoom) != nil {
 			delete(out.Headers, header)
 		}
+	}
+	noteIfItFits := func(header, value string) {
+		out.note(header, value)
+		dropUnlessItFits(header)
+	}
+	// These take more room as headers, and a message past the frame could not be read again.
+	for _, header := range [...]string{headerPriority, headerExpiration, headerUserID, headerCC} {
+		dropUnlessItFits(header)
 	}
 	if _, stamped := ParseStamp(Text(out.Headers[headerStamp])); !stamped {
 		noteIfItFits(headerStamp, NewStamp().String())
