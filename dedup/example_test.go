@@ -47,13 +47,13 @@ func ExampleGuard_Park() {
 	defer guard.Close()
 	router, err := message.NewRouter(message.RouterConfig{}, nil)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	defer router.Close()
 
 	park, err := guard.Park(publisher, "orders_parked")
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	router.AddMiddleware(guard.Middleware, park)
 
@@ -76,7 +76,7 @@ func ExampleMiddlewareConfig_broadcast() {
 	for _, replica := range []string{"web-0", "web-1"} {
 		router, err := message.NewRouter(message.RouterConfig{}, nil)
 		if err != nil {
-			log.Fatal(err)
+			log.Panic(err)
 		}
 		defer router.Close()
 		handler := router.AddConsumerHandler("refresh", "prices", bus, func(*message.Message) error {

@@ -5,7 +5,7 @@ import (
 	"reflect"
 	"time"
 
-	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
+	wmnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
@@ -48,7 +48,7 @@ func (jetStream) create(t testenv.TB, topic Topic) string {
 }
 
 func (jetStream) publisher(t testenv.TB, topic Topic) message.Publisher {
-	publisher, err := wnats.NewPublisher(wnats.PublisherConfig{URL: topic.Addr}, nil)
+	publisher, err := wmnats.NewPublisher(wmnats.PublisherConfig{URL: topic.Addr}, nil)
 	check(t, err)
 	return publisher
 }
@@ -61,14 +61,14 @@ func (jetStream) subscriber(t testenv.TB, topic Topic) message.Subscriber {
 // Its own way of stopping closes a channel that it may still be sending on, which
 // fails the race detector and can panic.
 type natsSubscriber struct {
-	inner *wnats.Subscriber
+	inner *wmnats.Subscriber
 	conn  *nats.Conn
 }
 
-func newNATSSubscriber(t testenv.TB, config wnats.SubscriberConfig) natsSubscriber {
+func newNATSSubscriber(t testenv.TB, config wmnats.SubscriberConfig) natsSubscriber {
 	conn, err := nats.Connect(config.URL)
 	check(t, err)
-	inner, err := wnats.NewSubscriberWithNatsConn(conn, config.GetSubscriberSubscriptionConfig(), nil)
+	inner, err := wmnats.NewSubscriberWithNatsConn(conn, config.GetSubscriberSubscriptionConfig(), nil)
 	check(t, err)
 	return natsSubscriber{inner, conn}
 }
@@ -105,9 +105,9 @@ func (s natsSubscriber) Close() error {
 	return nil
 }
 
-func natsConfig(topic Topic) wnats.SubscriberConfig {
-	return wnats.SubscriberConfig{
+func natsConfig(topic Topic) wmnats.SubscriberConfig {
+	return wmnats.SubscriberConfig{
 		URL: topic.Addr, QueueGroupPrefix: group, AckWaitTimeout: topic.AckDeadline,
-		JetStream: wnats.JetStreamConfig{DurablePrefix: group},
+		JetStream: wmnats.JetStreamConfig{DurablePrefix: group},
 	}
 }
