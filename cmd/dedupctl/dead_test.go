@@ -462,6 +462,15 @@ func TestFullDeadQueueCanBeEmptied(t *testing.T) {
 	assert.Zero(t, broker().Depth(t, r.dead))
 }
 
+func TestRefusedCopyLosesNothing(t *testing.T) {
+	r := newDeadRig(t)
+	broker().Declare(t, r.queue, amqp.Table{"x-max-length": 5, "x-overflow": "reject-publish"})
+	broker().Declare(t, r.dead, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 0})
+	ids := r.park(0, 20)
+	assert.Contains(t, r.do(exitFailed, "replay", "--all"), "replayed 5, then stopped")
+	assert.Equal(t, ids, append(r.drain(r.queue), r.listed()...))
+}
+
 func TestHeadersThatFillTheFrameStopNothing(t *testing.T) {
 	r := newDeadRig(t).declare(amqp.Table{"x-delivery-limit": 20})
 	frame := r.inProcess().conn.FrameSize()

@@ -85,7 +85,8 @@ func TestImportReadsWhatEditorsSave(t *testing.T) {
 	require.NoError(t, err)
 	for name, content := range map[string]string{
 		"clean": clean, "UTF-16": utf16, "byte order marks": "\ufeff" + line + "\ufeff" + line, "no last line end": strings.TrimSpace(clean),
-		"CRLF": strings.ReplaceAll(clean, "\n", "\r\n"), "CR": strings.ReplaceAll(clean, "\n", "\r"), "blank lines": "\n" + line + " \t\r\n\n" + line + "\n",
+		"a space in a time": strings.ReplaceAll(clean, "02T03", "02 03"),
+		"CRLF":              strings.ReplaceAll(clean, "\n", "\r\n"), "CR": strings.ReplaceAll(clean, "\n", "\r"), "blank lines": "\n" + line + " \t\r\n\n" + line + "\n",
 	} {
 		cmd := r.command("import")
 		cmd.Stdin = strings.NewReader(content)

@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -110,6 +109,8 @@ func checkLine(data []byte) error {
 	}
 	// A later version may have other fields, so this comes before their names are checked.
 	switch version := parsed.Get("version"); {
+	case version.Type == gjson.String:
+		return errors.New(`"version" must be a number, without quotes`)
 	case version.Type != gjson.Number:
 		return fmt.Errorf(`it lacks "version":%d, so it is not from dead export`, exportVersion)
 	case version.Num != exportVersion:
@@ -145,7 +146,9 @@ func (l exportLine) parked() (p rabbit.Parked, err error) {
 		p.Message.Timestamp = time.Unix(*l.Timestamp, 0)
 	}
 	p.History = rabbit.History{Reason: string(l.Reason), Attempts: int(l.Attempts), Returns: int(l.Returns), Crashes: int(l.Crashes)}
-	p.ParkedAt, err = time.Parse(time.RFC3339, cmp.Or(strings.ToUpper(l.ParkedAt), "0001-01-01T00:00:00Z"))
+	if l.ParkedAt != "" {
+		p.ParkedAt, err = parseTime(l.ParkedAt)
+	}
 	if err != nil {
 		return p, errors.New(`"parked_at" must be a time with its zone, such as 2027-01-02T15:04:05Z`)
 	}

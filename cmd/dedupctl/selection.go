@@ -30,12 +30,17 @@ func (m *moment) UnmarshalText(text []byte) error {
 		m.at = time.Now().Add(-ago)
 		return nil
 	}
-	at, err := time.Parse(time.RFC3339, strings.Replace(strings.ToUpper(given), " ", "T", 1))
+	at, err := parseTime(given)
 	if err != nil {
 		return fmt.Errorf("%q is neither a time with its zone, such as 2027-01-02T15:04:05Z, nor an age, such as 90m or 48h", given)
 	}
 	m.at = at
 	return nil
+}
+
+// parseTime reads RFC 3339, which allows small letters, and a space for the T.
+func parseTime(text string) (time.Time, error) {
+	return time.Parse(time.RFC3339, strings.Replace(strings.ToUpper(text), " ", "T", 1))
 }
 
 func (f *filter) check() error {
