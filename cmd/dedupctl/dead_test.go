@@ -420,6 +420,22 @@ func TestInterruptedPacedReplayGoesOnInOrder(t *testing.T) {
 	assert.Equal(t, ids, r.drain(r.queue))
 }
 
+func TestKilledReplayLosesNothingAndFreesItsTurn(t *testing.T) {
+	r := newDeadRig(t).declare(amqp.Table{"x-delivery-limit": 20})
+	ids := r.park(0, 600)
+	killed := r.command("replay", "--reason", "odd", "--rate", "20")
+	require.NoError(t, killed.Start())
+	r.awaitDepth(r.queue, 20)
+	require.NoError(t, killed.Process.Kill())
+	require.Error(t, killed.Wait())
+
+	r.do(0, "replay", "--all")
+	replayed := r.drain(r.queue)
+	assert.Subset(t, replayed, ids)
+	assert.LessOrEqual(t, len(replayed), len(ids)+stepMessages)
+	assert.Zero(t, broker().Depth(t, r.dead))
+}
+
 func TestFailedOutputLosesNothing(t *testing.T) {
 	r := newDeadRig(t).declare(nil)
 	ids := r.park(0, 300)
