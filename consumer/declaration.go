@@ -79,6 +79,9 @@ func (d declaration) ensure(ctx context.Context, conn *rabbit.Conn) error {
 	if err == nil && !exists {
 		err = d.create(ctx, conn)
 	}
+	if rabbit.HasCode(err, amqp.AccessRefused) {
+		return fmt.Errorf("declare queue %q: it is missing, so import the consumer's Definitions or give its user the right: %w", d.name, err)
+	}
 	if err != nil {
 		return fmt.Errorf("declare queue %q: %w", d.name, err)
 	}

@@ -89,8 +89,7 @@ func (s *subscription) onArrival(j *job) policy.Decision {
 		// Only one suspect was in hand, so only the first can be our own.
 		first := l.source != policy.FromSuspect || l.delivered.Load() == 0
 		arrival.Survived = session.link.resumed && first && now.Sub(session.began) < ownReturnsWithin
-		// Routing is a copy, which starts its count afresh.
-		arrival.NearLimit = !session.routes && s.nearLimit(j)
+		arrival.NearLimit = s.nearLimit(j)
 	}
 	return s.policy.OnArrival(j.history, arrival)
 }

@@ -51,11 +51,19 @@ func (s *subscription) restore(d *amqp.Delivery, queue string) (history rabbit.H
 	return history, err
 }
 
+// id returns the message's ID, cut short for a log.
+func (j *job) id() string {
+	id := rabbit.IDOf(&j.delivery)
+	return id[:min(len(id), rabbit.MaxName)]
+}
+
 func (j *job) ack() {
 	acks := &j.lane.session.acks
 	acks.finish(j.delivery.DeliveryTag)
-	if j.lane.source == policy.FromSuspect {
-		acks.flush() // The next suspect waits for it.
+	// The next suspect waits for the ack. And should the next ordered message crash the
+	// process again, this one must not share the blame.
+	if j.lane.source == policy.FromSuspect || j.lane.inPlace && j.delivery.Redelivered {
+		acks.flush()
 	}
 	j.drop()
 }

@@ -3,7 +3,6 @@ package consumer
 import (
 	"context"
 	"fmt"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -99,28 +98,19 @@ func (r *replica) writeNote() bool {
 }
 
 // drain takes a step towards an empty partition, and reports whether it is one. AMQP
-// does not count messages in hand, so only a queue with no consumer is known to be empty.
+// does not count messages in hand, so only a queue with no consumer is known to be
+// empty. The other replicas see that nobody sorts, and let go of each as it runs dry.
 func (r *replica) drain(partition int) (drained bool, err error) {
-	name := r.sub.Partition(partition)
-	state, err := r.inspect(r.control, name)
-	session := r.held[partition]
-	switch {
+	state, err := r.inspect(r.control, r.sub.Partition(partition))
+	switch session := r.held[partition]; {
 	case err != nil:
 		return false, err
 	case state.Messages+state.Consumers == 0:
 		return true, nil
-	case session == nil && (state.Consumers == 0 || state.Messages == 0):
-		// Either nobody consumes it, or its replica is nearly done, and yields on seeing us.
-		return false, r.take(partition)
-	case session == nil || state.Messages > 0 || state.Consumers > 1 || session.inHand.Load() > 0:
-		return false, nil
+	case session == nil && state.Consumers == 0:
+		_, err = r.takeIfFree(partition)
+	case session != nil && r.ranDry(partition, state):
+		session.stop()
 	}
-	// It must be looked at before another replica finds it free.
-	session.stop()
-	select {
-	case <-session.done:
-	case <-time.After(time.Second):
-	}
-	state, err = r.inspect(r.control, name)
-	return err == nil && state.Messages+state.Consumers == 0, err
+	return false, err
 }

@@ -73,6 +73,16 @@ func (l *lines) remove(key string, j *job) (next *job) {
 	return next
 }
 
+// second returns a copy of the job whose turn is next, or nil.
+func (l *lines) second(key string) *job {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if line := l.byKey[key]; len(line) > 1 {
+		return &job{lane: line[1].lane, delivery: line[1].delivery}
+	}
+	return nil
+}
+
 // withdraw takes out the jobs of a session whose turn has not come.
 func (l *lines) withdraw(session *session) (jobs []*job) {
 	l.mu.Lock()

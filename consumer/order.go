@@ -30,7 +30,13 @@ func (s *subscription) keyOf(j *job) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("the message cannot be decoded: %w", err)
 	}
-	return policy.OrderKey(s.orderBy, msg)
+	key, err := policy.OrderKey(s.orderBy, msg)
+	if key == "" && err == nil {
+		s.keyless.Do(func() {
+			s.log.Warn("consumer: a message has no OrderBy key, so it runs unordered; check the key's name, and the producer", "id", j.id())
+		})
+	}
+	return key, err
 }
 
 // enqueue has a job run, or sent to its partition, when its key's turn comes.

@@ -152,6 +152,7 @@ func TestKeyGoesOnAfterItsMessageIsParked(t *testing.T) {
 	for _, parked := range broker().Take(t, r.queue+".dead", 2) {
 		reasons[parked.MessageId] = fmt.Sprint(parked.Headers["x-dedup-reason"])
 	}
+	assert.Contains(t, r.Log.String(), "has no OrderBy key")
 	assert.Equal(t, "boom", reasons["0/1"])
 	assert.Contains(t, reasons["x/0"], "OrderBy key cannot be read")
 }
@@ -233,15 +234,14 @@ func TestLostConnectionsDuringOneHandlerLoseNothing(t *testing.T) {
 	assert.Equal(t, []int{0, 3}, seen.await(t, 2)["0"])
 }
 
-func TestOrderedReplicaWaitsForConsumersThatKeepNoOrder(t *testing.T) {
+func TestOrderedReplicaFirstWaitsForOtherConsumers(t *testing.T) {
 	r, seen := newRig(t, dedup.Config{}), &sequences{}
 	stopOld := r.start(consumer.Config{}, r.effect)
 	c := r.consumer(consumer.Config{})
 	c.HandleQueue(consumer.Queue{Name: r.queue, OrderBy: byAccount}, seen.effect)
 	testenv.Start(t, c)
 	require.NoError(t, c.Health(), "the deploy would never go on")
-	r.send(testenv.Orders(50, 1)...)
-	r.ledger.AwaitKeys(t, 50)
+	assert.NotContains(t, r.Log.String(), "now the active one")
 	require.NoError(t, stopOld())
 	r.send(events(2, 0, 10)...)
 	seen.awaitInOrder(t, 2, 10)

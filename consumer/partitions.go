@@ -12,7 +12,7 @@ import (
 
 // This file is the topology of an ordered queue. Beside the usual helpers it has:
 //
-//	<queue>.dedup.active     its consumer is the replica that consumes <queue>
+//	<queue>.dedup.active     a token, held by the replica that consumes <queue>
 //	<queue>.dedup.part.<i>   messages that the active replica has sorted by key
 //	<queue>.dedup.layout     a note of how many partitions it sorts them into
 //	<queue>.dedup.share.<n>  its consumers are the replicas that share n partitions

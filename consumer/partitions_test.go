@@ -129,3 +129,23 @@ func TestPartitionedMessageIsAsItWasSentAndIsNotStranded(t *testing.T) {
 		return r.effect(msg)
 	}), 1, 1)
 }
+
+func TestPartitionsChangeInARollingDeploy(t *testing.T) {
+	r, seen := newRig(t, dedup.Config{}), &sequences{}
+	const accounts = 10
+	broker().DeleteAtEnd(t, r.queue, 3, 5)
+	sent := 0
+	var running []func() error
+	for _, n := range []int{0, 0, 0, 3, 3, 3, 5, 5, 5, 3, 3, 3} {
+		running = append(running, r.startQueue(consumer.Config{}, partitioned(n), seen.effect))
+		r.send(events(accounts, sent, sent+3)...)
+		if len(running) > 3 {
+			require.NoError(t, running[0]())
+			running = running[1:]
+		}
+		time.Sleep(500 * time.Millisecond) // The replicas share the partitions again.
+		r.send(events(accounts, sent+3, sent+4)...)
+		sent += 4
+		seen.awaitInOrder(t, accounts, sent)
+	}
+}

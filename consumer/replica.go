@@ -1,47 +1,47 @@
 package consumer
 
 import (
-	"errors"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/time/rate"
 )
 
 const (
 	// A replica looks at the others this often, and up to twice as long apart, so
 	// that two which collide do not keep colliding.
 	roundEvery = 200 * time.Millisecond
-	// maxRivalRounds is longer than a replica that lost an election stays in it.
-	maxRivalRounds = 5
-	// warnAfterRounds is about ten seconds.
-	warnAfterRounds = 32
+	// othersLeaveWithin is how long an elected replica waits for the queue's other consumers
+	// to go. The last active one's goes at once, but a quorum queue goes on counting those
+	// of a node that has died.
+	othersLeaveWithin = 10 * time.Second
 )
-
-var errRival = errors.New("another replica is active too, as after a split of the cluster")
 
 // replica is a link's part in the consuming of an ordered queue. One replica is
 // active, and consumes the queue. If there are partitions it only sorts the messages
 // into them, and every replica handles a share.
-//
-// Replicas tell each other things by consuming empty queues, and hear them by counting
-// those consumers. So what a replica says ends with its connection, and it needs no
-// publishing, which a broker that is short of memory would block.
 type replica struct {
 	*link
-	control *amqp.Channel
-	joined  map[string]*atomic.Bool // by queue; set once we have left
+	election *election
+	control  *amqp.Channel
+	joined   map[string]*atomic.Bool // by queue; set once we have left
 
-	main        *session // set once it is active
-	rivalRounds int
-	waitRounds  int
-	change      *layoutChange    // set from winning until it is active
-	held        map[int]*session // by partition; some may be closing
+	electedAt time.Time
+	waiting   rate.Sometimes // paces the log of a take-over that lasts
+	change    *layoutChange  // set from then until it is active
+	main      *session       // set once it is active
+
+	held    map[int]*session // by partition; some may be closing
+	sharing sharing
 }
 
 func newReplica(l *link) *replica {
-	return &replica{link: l, joined: map[string]*atomic.Bool{}, held: map[int]*session{}}
+	return &replica{
+		link: l, joined: map[string]*atomic.Bool{}, held: map[int]*session{}, waiting: rate.Sometimes{Interval: time.Minute},
+		sharing: sharing{freeRounds: make([]int, l.sub.partitions)},
+	}
 }
 
 // serve returns once the link has stopped and the sessions have closed.
@@ -50,6 +50,11 @@ func (r *replica) serve() (err error) {
 	if err != nil {
 		return err
 	}
+	r.election, err = r.enterElection()
+	if err != nil {
+		return err
+	}
+	won := r.election.won
 	for first := true; r.stopping.Err() == nil; first = false {
 		if err := r.round(); err != nil {
 			r.end(err)
@@ -57,10 +62,15 @@ func (r *replica) serve() (err error) {
 		if first {
 			r.reportUp()
 		}
-		sleep(r.stopping, roundEvery+rand.N(roundEvery))
+		select {
+		case <-won:
+			won = nil
+		case <-time.After(roundEvery + rand.N(roundEvery)):
+		case <-r.stopping.Done():
+		}
 	}
 
-	// The others may step up now. Each queue stays ours until its session has closed.
+	// The others may raise their shares now. Each partition is ours until its session has closed.
 	for _, left := range r.joined {
 		left.Store(true)
 	}
@@ -68,6 +78,7 @@ func (r *replica) serve() (err error) {
 	if r.main != nil {
 		<-r.main.done
 	}
+	r.election.leave()
 	for _, session := range r.held {
 		<-session.done
 	}
@@ -76,72 +87,42 @@ func (r *replica) serve() (err error) {
 
 func (r *replica) round() error {
 	r.forgetClosed()
-	elected, err := r.elect()
+	elected, err := r.election.elected()
 	if err == nil && elected && r.main == nil {
 		err = r.takeOver()
 	}
-	if err != nil || r.sub.partitions == 0 || r.change != nil {
+	if draining := r.change != nil && len(r.change.undrained) > 0; err != nil || draining || r.sub.partitions == 0 {
 		return err
 	}
 	return r.share()
-}
-
-// elect reports whether this replica is the chosen one, and tries to be if none is.
-// Of two that try at once, the later is sure to count the earlier, and steps back.
-func (r *replica) elect() (elected bool, err error) {
-	queue := r.sub.Active()
-	consumers, err := r.consumers(queue)
-	switch {
-	case err != nil:
-		return false, err
-	case r.joined[queue] != nil:
-		return true, r.checkRival(consumers > 1)
-	case consumers > 0:
-		return false, nil
-	}
-	if err := r.join(queue); err != nil {
-		return false, err
-	}
-	consumers, err = r.consumers(queue)
-	if err != nil || consumers == 1 {
-		return err == nil, err
-	}
-	return false, r.leave(queue)
-}
-
-func (r *replica) checkRival(seen bool) error {
-	r.rivalRounds++
-	if !seen {
-		r.rivalRounds = 0
-	}
-	if r.rivalRounds >= maxRivalRounds {
-		return errRival
-	}
-	return nil
 }
 
 // takeOver starts consuming the queue once nothing that was taken from it earlier
 // can be overtaken: the last consumer's messages are back, and the partitions hold
 // none that were sorted in another way.
 func (r *replica) takeOver() error {
-	consumers, err := r.consumers(r.sub.name())
-	if err != nil {
+	if r.electedAt.IsZero() {
+		r.electedAt = time.Now()
+	}
+	patient := time.Since(r.electedAt) < othersLeaveWithin
+	others, err := r.consumers(r.sub.name())
+	if err != nil || others > 0 && patient {
 		return err
 	}
-	ready := false
-	if consumers == 0 {
-		ready, err = r.changeLayout()
-	}
+	ready, err := r.changeLayout()
 	if err != nil {
 		return err
 	}
 	if !ready {
-		r.waitRounds++
-		if r.waitRounds == warnAfterRounds {
-			r.sub.log.Warn("consumer: to keep the order, the queue is not consumed here until its other consumers have left and its old partitions are empty",
-				"consumers", consumers)
+		if !patient {
+			r.waiting.Do(func() {
+				r.sub.log.Warn("consumer: to keep the order, new messages wait until these partitions are empty", "partitions", r.change.undrained)
+			})
 		}
 		return nil
+	}
+	if others > 0 {
+		r.sub.log.Warn("consumer: the queue has other consumers; unless their node has died, it keeps no order until they stop", "consumers", others)
 	}
 	r.main, err = r.start(r.sub.main)
 	if err == nil {
@@ -153,39 +134,4 @@ func (r *replica) takeOver() error {
 func (r *replica) consumers(queue string) (int, error) {
 	state, err := r.inspect(r.control, queue)
 	return state.Consumers, err
-}
-
-// join makes the replica one of the consumers of an empty queue, if it is not.
-func (r *replica) join(queue string) error {
-	if r.joined[queue] != nil {
-		return nil
-	}
-	return r.request(r.control, func(ch *amqp.Channel) error {
-		deliveries, err := ch.Consume(queue, queue, true, false, false, false, nil)
-		if err != nil {
-			return err
-		}
-		left := &atomic.Bool{}
-		r.joined[queue] = left
-		r.sub.sessions.Go(func() {
-			for range deliveries {
-				r.sub.log.Warn("consumer: dropped a message that was sent to a queue which only counts replicas", "name", queue)
-			}
-			if !left.Load() {
-				r.end(errCancelled)
-			}
-		})
-		return nil
-	})
-}
-
-// leave undoes join.
-func (r *replica) leave(queue string) error {
-	left := r.joined[queue]
-	if left == nil {
-		return nil
-	}
-	left.Store(true)
-	delete(r.joined, queue)
-	return r.request(r.control, func(ch *amqp.Channel) error { return ch.Cancel(queue, false) })
 }

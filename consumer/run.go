@@ -45,6 +45,9 @@ func (s *subscription) runJob(j *job) {
 	}
 	r := &run{sub: s, job: j, unmark: unmark}
 	r.Terms = dedup.Terms{OwnerWait: ownerWait, StoreWait: storeWait, Stop: session.stopping.Done(), Early: j.looking}
+	if s.config.Ordered && s.config.RateLimit == 0 && !j.looking {
+		r.Terms.Next = r.next
+	}
 	if j.lane.source == policy.FromSuspect {
 		r.Terms.StoreWait = ownerWait // While it is in hand, a crash counts against it.
 	}
@@ -80,6 +83,16 @@ func (r *run) conclude(result invoke.Result) {
 	r.unmark()
 	r.job.isolation.leave(r.job)
 	r.sub.settle(r.job, result)
+}
+
+// next returns the message that runs after this one, unless that is in doubt.
+func (r *run) next() *message.Message {
+	j := r.sub.turns.second(onlyKey)
+	if j == nil || j.delivery.Redelivered || j.lane.session.stopped() {
+		return nil
+	}
+	msg, _ := r.sub.message(j, r.sub.config.Marshaler) // Its own run reports an error.
+	return msg
 }
 
 // StoreFailed implements [dedup.Hook].

@@ -20,7 +20,7 @@ const (
 	settledAfter = time.Second
 )
 
-var errCancelled = errors.New("the broker cancelled the subscription")
+var errCancelled = errors.New("the broker cancelled the subscription, or the connection was lost")
 
 // session is one channel's worth of consuming. A delivery can be acked only in
 // its own session; when that ends, the broker takes back all that are not.

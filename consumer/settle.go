@@ -8,7 +8,6 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
-	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
@@ -143,8 +142,7 @@ func (s *subscription) callOnParked(j *job, reason error) {
 }
 
 func (s *subscription) report(j *job, d policy.Decision) {
-	id := rabbit.IDOf(&j.delivery)
-	id = id[:min(len(id), rabbit.MaxName)]
+	id := j.id()
 	switch d.Outcome {
 	case "":
 		return

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/time/rate"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
@@ -47,10 +48,11 @@ type subscription struct {
 	log    *slog.Logger
 	handle func(*run, *message.Message) invoke.Result
 
-	orderBy   dedup.KeyFunc // nil unless the queue has OrderBy
-	turns     *lines        // of jobs that are to run, by key
-	moves     *lines        // of jobs that are to be copied, by key
-	isolation *lines        // of jobs that may be crashing the process
+	orderBy   dedup.KeyFunc  // nil unless the queue has OrderBy
+	keyless   rate.Sometimes // paces the warning of messages that have no such key
+	turns     *lines         // of jobs that are to run, by key
+	moves     *lines         // of jobs that are to be copied, by key
+	isolation *lines         // of jobs that may be crashing the process
 
 	copier    *copier
 	scheduler *scheduler
@@ -78,7 +80,7 @@ func (b *broker) newSubscription(q Queue) (*subscription, error) {
 		return nil, fmt.Errorf("consumer: queue %.80q: %w", q.Name, err)
 	}
 	s := &subscription{
-		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: t.ordered}, orderBy: q.OrderBy,
+		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: t.ordered}, orderBy: q.OrderBy, keyless: rate.Sometimes{Interval: 10 * time.Minute},
 		dialer: b.dialer.Named(t.name()), log: config.Logger.With("queue", t.name()),
 		late: newLateFailures(), started: make(chan error, 1),
 	}

@@ -163,12 +163,15 @@ func (t *topology) helper(name string) declaration {
 		return declaration{name: name, durable: true, args: amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(math.MaxInt32)}}
 	}
 	args := quorum(t.Dead())
-	if wait := t.waitOf(name); wait > 0 {
+	switch wait := t.waitOf(name); {
+	case wait > 0:
 		args = quorum(t.Due())
 		args["x-message-ttl"] = int32(wait.Milliseconds())
-	} else if t.IsPartition(name) {
+	case t.IsPartition(name):
 		args = orderedQuorum(t.Dead())
-	} else if slices.Contains(t.orderNames(), name) {
+	case name == t.Active():
+		args = amqp.Table{"x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": int32(math.MaxInt32)}
+	case slices.Contains(t.orderNames(), name): // What these hold must never be parked as a message.
 		args = amqp.Table{"x-queue-type": "quorum"}
 	}
 	if t.main.temporary() {

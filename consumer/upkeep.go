@@ -176,7 +176,7 @@ func (s *subscription) deleteTemporaryHelpers() {
 	if exists, err := s.main.find(ctx, conn); exists || err != nil {
 		return
 	}
-	names := slices.DeleteFunc(append(s.helperNames(), s.orderNames()...), func(name string) bool { return name == s.Dead() })
+	names := slices.DeleteFunc(s.helperNames(), func(name string) bool { return name == s.Dead() })
 	_ = conn.WithChannel(ctx, func(ch *amqp.Channel) error {
 		for _, name := range names {
 			state, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)

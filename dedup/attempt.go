@@ -25,7 +25,8 @@ import (
 //	end       let go
 //
 // lease.go renews, completions.go keeps what the store could not record, and
-// outputs.go adds a step for messages that a handler returns.
+// outputs.go adds a step for messages that a handler returns. ahead.go joins one
+// message's completion to the next one's claim.
 type attempt struct {
 	guard     *Guard
 	ctx       context.Context // the caller's
@@ -37,6 +38,7 @@ type attempt struct {
 	wait      waiter
 	lease     lease
 	work      workContext
+	ahead     *claimAhead // set if its subscriber tells of the next message
 }
 
 // begin starts an attempt. Unless it returns an error, end must follow.
@@ -115,7 +117,14 @@ func (a *attempt) claim(doubt *doubtfulClaim) (*doneRecord, error) {
 	cancelled := a.wait.cancelled()
 	a.guard.completions.beforeClaim(cancelled)
 	sent := time.Now()
-	reply, inFlight := a.guard.batcher.doUntil(cancelled, a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode()))
+	reply := Reply{Applied: true}
+	var inFlight *ticket
+	if won := a.ahead.take(a.id); won != nil {
+		a.owner = won.op.Owner
+		sent = won.sent
+	} else {
+		reply, inFlight = a.guard.batcher.doUntil(cancelled, a.op(Claim, a.lease.ttl, record.Body{Sum: a.sum}.Encode()))
+	}
 	if reply.Applied {
 		a.guard.completions.afterClaim(cancelled)
 	}
@@ -247,7 +256,7 @@ func (a *attempt) record(op Op, deadline time.Time) Reply {
 	// With plenty of the lease left, even a call that hangs ends in time to remember
 	// it afterwards. That spares the usual message the bookkeeping.
 	if time.Until(a.lease.expires) > 3*storeTimeout && a.guard.completions.find(op.ID) == nil {
-		if reply := a.guard.batcher.do(op); reply.Applied {
+		if reply := a.ahead.complete(a, op); reply.Applied {
 			return reply
 		}
 	}

@@ -104,7 +104,7 @@ func (b *batcher) doUntil(stop <-chan struct{}, op Op) (Reply, *ticket) {
 	if b.inProcess {
 		return b.doDirectly(context.Background(), op), nil
 	}
-	t := b.add(op, b.bounded && stop == nil)
+	t := b.add(b.bounded && stop == nil, op)
 	if t.batch == nil {
 		defer b.endDirectCall()
 		return b.doDirectly(b.directContext(), op), nil
@@ -117,6 +117,21 @@ func (b *batcher) doUntil(stop <-chan struct{}, op Op) (Reply, *ticket) {
 		}
 	}
 	return t.wait(), nil
+}
+
+// doBoth performs two operations in one batch.
+func (b *batcher) doBoth(first, second Op) (Reply, Reply) {
+	if b.inProcess {
+		return b.do(first), b.do(second)
+	}
+	t := b.add(b.bounded, first, second)
+	if t.batch != nil {
+		return t.wait(), ticket{t.batch, t.index + 1}.wait()
+	}
+	defer b.endDirectCall()
+	replies, err := b.apply(b.directContext(), []Op{first, second})
+	b.logOutage(replies, err)
+	return pick(replies, 0, err), pick(replies, 1, err)
 }
 
 // directContext returns a context with about storeTimeout left. Calls share one for
@@ -156,9 +171,10 @@ func pick(replies []Reply, index int, err error) Reply {
 	return Reply{Err: fmt.Errorf("%w: %w", ErrUnavailable, err)}
 }
 
-// add queues op. If the caller is alone and may call the store itself, it gets an
-// empty ticket and must call endDirectCall afterwards.
-func (b *batcher) add(op Op, mayGoDirect bool) ticket {
+// add queues ops in one batch, and returns the ticket of the first. If the caller is
+// alone and may call the store itself, it gets an empty ticket and must call
+// endDirectCall afterwards.
+func (b *batcher) add(mayGoDirect bool, ops ...Op) ticket {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.alone++
@@ -169,18 +185,22 @@ func (b *batcher) add(op Op, mayGoDirect bool) ticket {
 		b.inFlight++
 		return ticket{}
 	}
-	if n := len(b.queue); n == 0 || !b.queue[n-1].fits(op) {
+	data := 0
+	for i := range ops {
+		data += len(ops[i].Data)
+	}
+	if n := len(b.queue); n == 0 || !b.queue[n-1].fits(len(ops), data) {
 		b.queue = append(b.queue, b.newBatch())
 	}
 	open := b.queue[len(b.queue)-1]
-	open.ops = append(open.ops, op)
-	open.data += len(op.Data)
+	open.ops = append(open.ops, ops...)
+	open.data += data
 	b.startSender()
-	return ticket{open, len(open.ops) - 1}
+	return ticket{open, len(open.ops) - len(ops)}
 }
 
-func (t *batch) fits(op Op) bool {
-	return len(t.ops) < maxBatchOps && t.data+len(op.Data) <= maxBatchData
+func (t *batch) fits(ops, data int) bool {
+	return len(t.ops)+ops <= maxBatchOps && t.data+data <= maxBatchData
 }
 
 func (b *batcher) newBatch() *batch {

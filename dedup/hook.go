@@ -15,9 +15,9 @@ import (
 // If several layers handle one message, only the outermost calls Entered and
 // Left. An outer Retry can make it do so more than once.
 type Hook interface {
-	// Entered is called first, with how long the message's key is remembered
-	// once it is done.
-	Entered(retention time.Duration) Terms
+	// Entered is called first, once the message has been named. It may read the
+	// pass and its message, but must not keep or change them.
+	Entered(pass *Pass) Terms
 	// StoreFailed is called after each failed try at the store.
 	StoreFailed(err error)
 	// Overran is called, from another goroutine, if the handler has not returned
@@ -38,6 +38,10 @@ type Terms struct {
 	// Early means that the message is not due. Its handler does not run: the
 	// message succeeds if its key is done, and is nacked otherwise.
 	Early bool
+	// Next is for a subscriber that hands in one message at a time. It returns the
+	// one that will follow at once, or nil. A Guard then claims that one's key in
+	// the same store call that completes this one.
+	Next func() *message.Message
 }
 
 // messageKey finds a message's Hook, or the Pass of a layer that it has entered

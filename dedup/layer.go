@@ -124,6 +124,7 @@ func (p *Pass) adopt(terms Terms) {
 	p.wait.forOwner = terms.OwnerWait
 	p.wait.forStore = terms.StoreWait
 	p.wait.stop = terms.Stop
+	p.wait.next = terms.Next
 }
 
 // name sets p.Call, and returns why the message has no usable name if it has none.
@@ -183,7 +184,7 @@ func (p *Pass) throughInside(gate Gate, unnamed error) ([]*message.Message, erro
 }
 
 func (p *Pass) throughWithHook(gate Gate, unnamed error) (outputs []*message.Message, err error) {
-	terms := p.wait.hook.Entered(p.Call.Retention)
+	terms := p.wait.hook.Entered(p)
 	p.adopt(terms)
 	err = errUnfinished
 	defer func() { p.wait.hook.Left(err, p.Skipped) }()

@@ -74,7 +74,7 @@ func (g *Guard) Middleware(h message.HandlerFunc) message.HandlerFunc {
 // MiddlewareWith returns [Guard.Middleware] with other settings.
 func (g *Guard) MiddlewareWith(config MiddlewareConfig) message.HandlerMiddleware {
 	return func(h message.HandlerFunc) message.HandlerFunc {
-		gate := &guarded{guard: g, handler: h}
+		gate := &guarded{guard: g, ahead: claimAhead{guard: g, rules: config}, handler: h}
 		return func(msg *message.Message) ([]*message.Message, error) {
 			g.unacked.abandon(msg)
 			return g.layer.Handle(msg, config, gate)
@@ -86,6 +86,7 @@ func (g *Guard) MiddlewareWith(config MiddlewareConfig) message.HandlerMiddlewar
 type guarded struct {
 	guard   *Guard
 	handler message.HandlerFunc
+	ahead   claimAhead
 }
 
 // admit settles what the Guard does with a message before its key is looked at.
@@ -116,6 +117,9 @@ func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
 		return nil, err
 	}
 	a.wait = p.wait
+	if p.wait.next != nil {
+		a.ahead = &m.ahead
+	}
 	d := &delivery{attempt: a, msg: p.Message}
 	defer d.end()
 

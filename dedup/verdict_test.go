@@ -121,8 +121,8 @@ func hooked(id string, terms dedup.Terms) (*message.Message, *recordingHook) {
 	return msg, hook
 }
 
-func (h *recordingHook) Entered(retention time.Duration) dedup.Terms {
-	h.told <- fmt.Sprint("entered ", retention)
+func (h *recordingHook) Entered(pass *dedup.Pass) dedup.Terms {
+	h.told <- fmt.Sprint("entered ", pass.Call.Retention)
 	return h.terms
 }
 func (h *recordingHook) StoreFailed(error)            { h.told <- "store failed" }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
 )
 
@@ -19,8 +20,9 @@ type waiter struct {
 	backOff  *backoff.ExponentialBackOff
 
 	forMessage bool
-	hook       Hook            // of the message's subscriber, if it has one
-	stop       <-chan struct{} // closed when that subscriber stops
+	hook       Hook                    // of the message's subscriber, if it has one
+	stop       <-chan struct{}         // closed when that subscriber stops
+	next       func() *message.Message // see Terms.Next
 }
 
 // newBackOff starts low, as most handlers are quick, and levels off at a rate

@@ -13,13 +13,20 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
+// TraceKey is the metadata entry that names a message's trace, by W3C Trace Context.
+const TraceKey = "traceparent"
+
 var errNotDue = errors.New("the message is not due")
 
 // Result is how a run ended.
 type Result struct {
-	Err       error
-	Skipped   bool          // the message was a duplicate
-	Retention time.Duration // of its key; zero if it reached no Guard or inbox
+	Err     error
+	Skipped bool // the message was a duplicate
+
+	// The rest is zero if the message reached no Guard or inbox.
+	ID        dedup.ID
+	Retention time.Duration // of its key
+	Trace     string        // its TraceKey, which middleware may have set
 }
 
 // Run is one message's pass through a handler. It is the part of a [dedup.Hook]
@@ -34,10 +41,10 @@ type Run struct {
 }
 
 // Entered implements [dedup.Hook].
-func (r *Run) Entered(retention time.Duration) dedup.Terms {
+func (r *Run) Entered(pass *dedup.Pass) dedup.Terms {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.told = Result{Retention: retention}
+	r.told = Result{ID: pass.ID(), Retention: pass.Call.Retention, Trace: pass.Message.Metadata[TraceKey]}
 	r.inside = true
 	return r.Terms
 }

@@ -207,6 +207,9 @@ func (s Settings) wait(h rabbit.History, r Result, delay time.Duration, outcome 
 	// A wait for the store or for another owner has no limit, as parking would let the
 	// key's next message overtake one that may be running.
 	if s.InPlace(r.Source) && !dedup.VerdictOf(r.Err).Refusal {
+		if !h.Due.IsZero() && r.Started.After(h.Due) { // It has also waited for a slot, or for its probe.
+			h.Waited += r.Started.Sub(h.Due)
+		}
 		if delay > MaxWaitInPlace-h.Waited {
 			return Parked(h, fmt.Errorf("an ordered message may wait for %v in all, not %v more: %w", MaxWaitInPlace, delay, r.Err), r.Now)
 		}

@@ -62,6 +62,8 @@ func TestOnVerdict(t *testing.T) {
 		"ordered":                      {ordered, history{}, policy.Result{Err: errBoom}, policy.Wait, dedup.Retried, history{Attempts: 1, Reason: "boom", FailedAt: started, Due: now.Add(time.Second), Waited: time.Second}},
 		"ordered, waits that add up": {ordered, history{Waited: 19 * time.Minute}, policy.Result{Err: dedup.Defer(errBoom, 2*time.Minute)}, policy.Park, dedup.DeadLettered,
 			history{Reason: "an ordered message may wait for 20m0s in all, not 2m0s more: boom", ParkedAt: now, Waited: 19 * time.Minute}},
+		"ordered, long waits for a probe": {ordered, history{Due: started.Add(-20 * time.Minute)}, policy.Result{Err: errBoom, Outage: true}, policy.Park, dedup.DeadLettered, history{
+			Reason: "an ordered message may wait for 20m0s in all, not 1s more: boom", FailedAt: started, ParkedAt: now, Due: started.Add(-20 * time.Minute), Waited: 20 * time.Minute}},
 		"ordered, a claim held for long": {ordered, history{Waited: 20 * time.Minute}, policy.Result{Err: dedup.ErrBusy}, policy.Wait, dedup.Deferred,
 			history{Due: now.Add(time.Second), Waited: 20 * time.Minute}},
 		"ordered, too long a wait": {ordered, history{}, policy.Result{Err: dedup.Defer(errBoom, time.Hour)}, policy.Park, dedup.DeadLettered,

@@ -25,7 +25,7 @@ func (q Queues) Delay(d time.Duration) string { return q.own() + "wait." + d.Str
 // Suspect holds messages that may be crashing their consumers.
 func (q Queues) Suspect() string { return q.own() + "suspect" }
 
-// Active is empty. Its one consumer is the replica that may consume an ordered queue.
+// Active holds a token. Whichever replica has that may consume an ordered queue.
 func (q Queues) Active() string { return q.own() + "active" }
 
 // Partition holds the messages of some of the keys. They are numbered from zero.
