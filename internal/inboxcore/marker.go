@@ -181,6 +181,22 @@ func (m *marking) seal(ctx context.Context, exec func(context.Context, *sqldb.Qu
 	return err
 }
 
+// dropUnsure deletes the markers of units whose handler also took watermill-sql's
+// transaction. That commits later than ours, or never, so they must be able to run again.
+func (m *marking) dropUnsure(ctx context.Context, tx sqldb.Session, fresh []*unit) error {
+	var unsure []*unit
+	for _, u := range fresh {
+		if u.pass != nil && u.pass.TookTransaction() {
+			unsure = append(unsure, u)
+		}
+	}
+	if len(unsure) == 0 {
+		return nil
+	}
+	_, err := tx.Exec(ctx, m.table.Query("DELETE FROM ", m.table.Name).WhereID(keysOf(unsure)))
+	return err
+}
+
 // whereOurs limits statement to the markers of units that are as this try inserted them.
 func (m *marking) whereOurs(statement *sqldb.Query, units []*unit) *sqldb.Query {
 	stamps := make([]int64, len(units))

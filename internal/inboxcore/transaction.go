@@ -71,6 +71,9 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	}
 	err = m.seal(ctx, session.Exec, fresh)
 	if err == nil {
+		err = m.dropUnsure(ctx, session, fresh)
+	}
+	if err == nil {
 		err = tx.Commit()
 	}
 	if err != nil {

@@ -15,7 +15,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
+	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
 )
@@ -54,6 +56,13 @@ func TestRolledBackBatchRunsAgain(t *testing.T) {
 				})
 				return nil, err
 			}
+		},
+		"inbox with a transaction of its own": func(_ *dedup.Guard, db *sql.DB) message.HandlerFunc {
+			in, err := inbox.New(t.Context(), db, inbox.Config{Namespace: "billing", Dialect: sqlstore.Postgres})
+			require.NoError(t, err)
+			closeAtEnd(t, in)
+			handler := in.Handler(func(msg *message.Message, _ *sql.Tx) error { return insertEffect(msg.Context(), msg.UUID) })
+			return func(msg *message.Message) ([]*message.Message, error) { return nil, handler(msg) }
 		},
 		"publisher of outputs": func(*dedup.Guard, *sql.DB) message.HandlerFunc {
 			return func(msg *message.Message) ([]*message.Message, error) {
