@@ -91,7 +91,7 @@ func (d *definitions) add(t *topology) {
 }
 
 func (d *definitions) addQueue(q declaration) {
-	d.Queues = append(d.Queues, definition{Name: q.name, Vhost: d.vhost, Durable: q.durable, AutoDelete: q.autoDelete, Arguments: notNil(q.args)})
+	d.Queues = append(d.Queues, definition{Name: q.name, Vhost: d.vhost, Durable: q.Durable, AutoDelete: q.AutoDelete, Arguments: notNil(q.Args)})
 }
 
 func (d *definitions) addBinding(exchange definition, queue, key string, args amqp.Table) {

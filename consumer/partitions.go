@@ -18,17 +18,7 @@ import (
 //	<queue>.dedup.share.<n>  its consumers are the replicas that share n partitions
 //	<queue>.dedup.want.<n>   its consumers are those that have too few
 
-// orderedDeliveryLimit is high because every hand-over returns all that is in hand.
-const orderedDeliveryLimit = 1000
-
 var errNotShared = errors.New("it is auto-delete or exclusive, so it would go with the replica that consumes it; Partitions need a queue that stays")
-
-func orderedQuorum(dead string) amqp.Table {
-	args := quorum(dead)
-	args["x-single-active-consumer"] = true
-	args["x-delivery-limit"] = int32(orderedDeliveryLimit)
-	return args
-}
 
 func (t *topology) partition(i int) declaration { return t.helper(t.Partition(i)) }
 
@@ -48,7 +38,7 @@ func (t *topology) orderNames() (names []string) {
 
 // declareOrder declares those queues, and finds out whether the replicas can elect one.
 func (t *topology) declareOrder(ctx context.Context, conn *rabbit.Conn, log *slog.Logger) error {
-	if !t.declared && (t.main.autoDelete || t.main.exclusive) {
+	if !t.declared && (t.main.AutoDelete || t.main.Exclusive) {
 		if t.partitions > 0 {
 			return errNotShared
 		}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -19,10 +18,6 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
-
-// minHelperLife is the least that a temporary queue's helpers outlive a process
-// that was killed.
-const minHelperLife = 10 * time.Minute
 
 var errVanished = errors.New("the queue has been deleted, and with it the bindings that someone else made; " +
 	"it is consumed again once they declare it, or give it Bindings to have it declared here")
@@ -83,14 +78,11 @@ func (t *topology) name() string { return string(t.Queues) }
 func (t *topology) mainDeclaration(q Queue) declaration {
 	if t.stock != nil {
 		queue := t.stock.Queue
-		return declaration{name: t.name(), durable: queue.Durable, autoDelete: queue.AutoDelete, exclusive: queue.Exclusive, args: queue.Arguments}
+		return declaration{t.name(), rabbit.Shape{Durable: queue.Durable, AutoDelete: queue.AutoDelete, Exclusive: queue.Exclusive, Args: queue.Arguments}}
 	}
-	main := declaration{name: t.name(), durable: true, args: q.Arguments}
+	main := declaration{t.name(), rabbit.Shape{Durable: true, Args: q.Arguments}}
 	if q.Arguments == nil {
-		main.args = quorum(t.Dead())
-		if t.ordered {
-			main.args = orderedQuorum(t.Dead())
-		}
+		main.Args = t.Arguments(t.ordered)
 	}
 	return main
 }
@@ -121,16 +113,7 @@ func (t *topology) validate(config Config) error {
 			return fmt.Errorf("a binding needs an Exchange, and that and its Key may have %d bytes", rabbit.MaxName)
 		}
 	}
-	return t.main.args.Validate()
-}
-
-// quorum returns the arguments of a quorum queue whose dead letters reach target
-// at least once.
-func quorum(target string) amqp.Table {
-	return amqp.Table{
-		"x-queue-type": "quorum", "x-dead-letter-exchange": "", "x-dead-letter-routing-key": target,
-		"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish",
-	}
+	return t.main.Args.Validate()
 }
 
 // helperNames returns the queues that serve the main one.
@@ -146,38 +129,11 @@ func (t *topology) helperNames() []string {
 }
 
 // waitOf returns the delay of a wait queue, or zero for any other.
-func (t *topology) waitOf(name string) time.Duration {
-	for _, wait := range t.waits {
-		if t.Delay(wait) == name {
-			return wait
-		}
-	}
-	return 0
-}
+func (t *topology) waitOf(name string) time.Duration { return t.DelayOf(name) }
 
 // helper returns the declaration of a helper queue.
 func (t *topology) helper(name string) declaration {
-	if name == t.Dead() {
-		// A parked message has nowhere further to go, so it must never hit a
-		// delivery limit. RabbitMQ 3 has no value for "none".
-		return declaration{name: name, durable: true, args: amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(math.MaxInt32)}}
-	}
-	args := quorum(t.Dead())
-	switch wait := t.waitOf(name); {
-	case wait > 0:
-		args = quorum(t.Due())
-		args["x-message-ttl"] = int32(wait.Milliseconds())
-	case t.IsPartition(name):
-		args = orderedQuorum(t.Dead())
-	case name == t.Active():
-		args = amqp.Table{"x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": int32(math.MaxInt32)}
-	case slices.Contains(t.orderNames(), name): // What these hold must never be parked as a message.
-		args = amqp.Table{"x-queue-type": "quorum"}
-	}
-	if t.main.temporary() {
-		args["x-expires"] = max(t.main.expires(), minHelperLife).Milliseconds()
-	}
-	return declaration{name: name, durable: true, args: args}
+	return declaration{name, t.Helper(name, t.main.Shape)}
 }
 
 // declare declares whatever is missing. Calls do not overlap.
@@ -190,7 +146,7 @@ func (t *topology) declare(ctx context.Context, conn *rabbit.Conn, log *slog.Log
 		return err
 	}
 	if !exists && t.declared && t.stock == nil {
-		if len(t.bindings) == 0 && (t.main.temporary() || !t.main.durable) {
+		if len(t.bindings) == 0 && (t.main.temporary() || !t.main.Durable) {
 			return errVanished
 		}
 		log.Warn("consumer: the queue has been deleted; declaring it again, with only the bindings that are set here")
@@ -219,13 +175,13 @@ func (t *topology) declare(ctx context.Context, conn *rabbit.Conn, log *slog.Log
 func (t *topology) inspect(ctx context.Context, conn *rabbit.Conn, exists bool) (err error) {
 	if exists && t.stock == nil {
 		var known bool
-		t.main, known, err = t.main.learn(ctx, conn)
+		t.main.Shape, known, err = t.main.Learn(ctx, conn, t.name())
 		t.mainUnknown = !known
 	}
 	switch {
 	case err != nil:
 		return err
-	case t.main.args["x-queue-type"] == "stream":
+	case t.main.Args["x-queue-type"] == "stream":
 		return errStream
 	case t.mainUnknown:
 		err = refuseStream(ctx, conn, t.name())

@@ -33,6 +33,17 @@ func StartRabbitMQWith(t TB, config string) *RabbitMQ {
 	return r
 }
 
+// StartManagedRabbitMQ starts a broker with the management plugin, and returns that
+// plugin's address too.
+func StartManagedRabbitMQ(t TB) (r *RabbitMQ, management string) {
+	management = Addr(t)
+	config := "management.tcp.ip = 127.0.0.1\nmanagement.tcp.port = " + Port(management) + "\n"
+	r = newRabbitMQ(t, startPortMapper(t), config, "rabbitmq_management")
+	Run(t, r.Process)
+	Await(t, time.Minute, "the management plugin", Listening(management))
+	return r, management
+}
+
 // StartRabbitMQCluster starts three brokers that form one cluster.
 func StartRabbitMQCluster(t TB) []*RabbitMQ {
 	mapper := startPortMapper(t)
@@ -67,12 +78,12 @@ func startPortMapper(t TB) (port string) {
 	return Port(addr)
 }
 
-func newRabbitMQ(t TB, mapperPort, config string) *RabbitMQ {
+func newRabbitMQ(t TB, mapperPort, config string, plugins ...string) *RabbitMQ {
 	addr, dir := Addr(t), Dir(t)
 	r := &RabbitMQ{Addr: addr, Node: "dedup" + Port(addr) + "@localhost", t: t}
 	files := map[string]string{
 		"rabbitmq.conf":  "listeners.tcp.1 = " + addr + "\nlog.console = true\nlog.file = false\nlog.console.level = warning\n" + config,
-		"plugins":        "[].",
+		"plugins":        "[" + strings.Join(plugins, ",") + "].",
 		"env.conf":       "",
 		".erlang.cookie": "dedup" + mapperPort,
 	}
@@ -116,6 +127,14 @@ func (r *RabbitMQ) Ctl(args ...string) string {
 	cmd := exec.Command(filepath.Join(filepath.Dir(r.Path), "rabbitmqctl"), append([]string{"-q", "-n", r.Node}, args...)...)
 	cmd.Env = append(os.Environ(), r.Env...)
 	return strings.TrimSpace(run(r.t, cmd))
+}
+
+// Shell runs a line in sh, where rabbitmqctl acts on this broker.
+func (r *RabbitMQ) Shell(t TB, line string) string {
+	t.Helper()
+	cmd := exec.Command("sh", "-c", line)
+	cmd.Env = append(os.Environ(), r.Env...)
+	return run(t, cmd)
 }
 
 // Channel returns a channel on a connection of its own.
