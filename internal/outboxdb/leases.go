@@ -58,12 +58,18 @@ func (t *Tables) Claim(ctx context.Context, owner int64, topics []string, length
 	return t.write(ctx, q)
 }
 
-// Renew extends those of the topics' leases that owner still has.
+// Renew extends those of the topics' leases that owner still has. There must be a topic.
 func (t *Tables) Renew(ctx context.Context, owner int64, topics []string, length time.Duration) error {
-	if len(topics) == 0 {
+	return t.write(ctx, whereOwned(t.extend(length), owner, topics))
+}
+
+// CheckPrimary sends a write that changes nothing. A primary that has been replaced
+// goes on answering reads, and only its refusal makes the pool dial the new one.
+func (t *Tables) CheckPrimary(ctx context.Context) error {
+	if t.dialect.Kind == "sqlite" {
 		return nil
 	}
-	return t.write(ctx, whereOwned(t.extend(length), owner, topics))
+	return t.write(ctx, t.dialect.Query("DELETE FROM ", t.leases, " WHERE 1 = 0"))
 }
 
 // Release deletes those of the topics' leases that owner still has.

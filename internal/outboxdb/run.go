@@ -9,7 +9,7 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
 )
 
-// statementTimeout ends the wait for a database that has vanished without a reset.
+// statementTimeout ends the wait for a database that vanishes during a statement.
 const statementTimeout = 30 * time.Second
 
 // statement runs one statement. It is called again after a deadlock.
@@ -31,13 +31,12 @@ func (t *Tables) write(ctx context.Context, q *sqldb.Query) error {
 // between a write and its COMMIT would keep a lease's row locked, and so its
 // topic blocked, for as long as its connection lasted.
 func (t *Tables) alone(ctx context.Context, run statement) error {
-	return t.withConn(ctx, func(ctx context.Context, conn *sql.Conn) error {
-		autocommit := true
-		if t.innoDB {
-			if err := conn.QueryRowContext(ctx, "SELECT @@autocommit + 0").Scan(&autocommit); err != nil {
-				return err
-			}
+	return retried(ctx, func(ctx context.Context) (err error) {
+		conn, autocommit, err := t.connect(ctx)
+		if err != nil {
+			return err
 		}
+		defer func() { sqldb.Release(conn, err) }()
 		if autocommit {
 			return run(ctx, conn)
 		}
@@ -47,6 +46,31 @@ func (t *Tables) alone(ctx context.Context, run statement) error {
 		}
 		return run(ctx, conn)
 	})
+}
+
+// connect returns a connection that has just answered, and whether it commits each
+// statement. Asking first tells a host that has vanished from a slow statement.
+func (t *Tables) connect(ctx context.Context) (conn *sql.Conn, autocommit bool, err error) {
+	question := "SELECT 1"
+	if t.innoDB {
+		question = "SELECT @@autocommit + 0"
+	}
+	cancel, err := sqldb.Promptly(ctx, func(ctx context.Context) (err error) {
+		conn, err = t.handle.DB.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		err = conn.QueryRowContext(ctx, question).Scan(&autocommit)
+		if err != nil {
+			_ = conn.Close()
+		}
+		return err
+	}, func() { _ = conn.Close() })
+	if err != nil {
+		return nil, false, err
+	}
+	cancel()
+	return conn, autocommit, nil
 }
 
 // restoreAutocommit leaves the user's connection as it was found, or closes it.
@@ -63,26 +87,19 @@ func (t *Tables) readCommitted(ctx context.Context, run statement) error {
 	if !t.innoDB {
 		return t.alone(ctx, run)
 	}
-	return t.withConn(ctx, func(ctx context.Context, conn *sql.Conn) error {
-		tx, err := conn.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	return retried(ctx, func(ctx context.Context) error {
+		tx, err := t.handle.Start(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 		if err != nil {
 			return err
 		}
-		defer tx.Rollback() //nolint:errcheck // It has written nothing.
+		defer tx.End(nil)
 		return run(ctx, tx)
 	})
 }
 
-func (t *Tables) withConn(ctx context.Context, run func(context.Context, *sql.Conn) error) error {
+// retried calls try, and again after a deadlock, for at most statementTimeout.
+func retried(ctx context.Context, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	return sqldb.Retry(ctx, func() error {
-		conn, err := t.handle.DB.Conn(ctx)
-		if err != nil {
-			return err
-		}
-		err = run(ctx, conn)
-		sqldb.Release(conn, err)
-		return err
-	})
+	return sqldb.Retry(ctx, func() error { return try(ctx) })
 }

@@ -135,11 +135,16 @@ func (r *relay) idleFor() time.Duration {
 	return min(idle, time.Until(r.nextPass))
 }
 
+// renew extends the leases in hand. With none, it makes sure that an empty outbox
+// is not that of an old primary.
 func (r *relay) renew(ctx context.Context) error {
 	if time.Now().Before(r.nextRenewal) {
 		return nil
 	}
 	r.nextRenewal = time.Now().Add(r.Lease / 4)
+	if len(r.inHand) == 0 {
+		return r.tables.CheckPrimary(ctx)
+	}
 	return r.tables.Renew(ctx, r.owner, slices.Sorted(maps.Keys(r.inHand)), r.Lease)
 }
 

@@ -82,18 +82,20 @@ func fill(t *testing.T, db *sql.DB, n int, statement string) {
 	}
 }
 
+// demote makes a connection refuse writes, as it does once its server has been replaced.
+var demote = map[sqlstore.Dialect]string{sqlstore.Postgres: "SET default_transaction_read_only = on", sqlstore.MySQL: "SET SESSION TRANSACTION READ ONLY"}
+
 // The pool's connections refuse writes, as they do once their server has been
 // demoted, and new connections take them.
 func TestConnectionsToAnOldPrimaryAreDropped(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, d testdb.Database, db *sql.DB) {
-		demote := map[sqlstore.Dialect]string{sqlstore.Postgres: "SET default_transaction_read_only = on", sqlstore.MySQL: "SET SESSION TRANSACTION READ ONLY"}[d.Dialect]
 		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect, Timeout: 20 * time.Second, PurgeInterval: -1})
 		guard := testenv.NewGuard(t, newStore(t, db, sqlstore.Config{Dialect: d.Dialect, PurgeInterval: -1}), dedup.Config{Wait: 20 * time.Second})
 		for name, handle := range map[string]message.HandlerFunc{
 			"inbox": withoutOutputs(in.Handler(func(msg *message.Message, tx *sql.Tx) error { return effect(tx, msg.UUID) })),
 			"store": guard.Middleware(func(*message.Message) ([]*message.Message, error) { return nil, nil }),
 		} {
-			fill(t, db, 8, demote)
+			fill(t, db, 8, demote[d.Dialect])
 			_, err := handle(message.NewMessage(name, nil))
 			assert.NoError(t, err, name)
 		}
