@@ -73,7 +73,7 @@ func (g *gate[T]) Run(p *dedup.Pass) ([]*message.Message, error) {
 	if err != nil {
 		return nil, g.inbox.layer.Refuse(ctx, u.id, u.began, err)
 	}
-	u.pass = p
+	u.pass, u.watch = p, p
 	// Watermill's Timeout leaves an ended context on a message that Retry hands in
 	// again. If that passed for an outage, the message would never spend an attempt.
 	if ctx.Err() != nil {

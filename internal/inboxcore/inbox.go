@@ -115,7 +115,9 @@ func (in *Inbox[T]) do(ctx context.Context, call dedup.Call, fn func(context.Con
 		return dedup.Result{}, in.layer.Refuse(ctx, u.id, u.began, err)
 	}
 	err = run(u, func(ctx context.Context, tx T, _ []*unit) (err error) {
-		u.result, err = fn(dedup.ContextWithID(ctx, u.id), tx)
+		watched := &dedup.WatchedContext{Context: dedup.ContextWithID(ctx, u.id)}
+		u.watch = watched
+		u.result, err = fn(watched, tx)
 		return usercode.Error(err)
 	})
 	err = in.report(ctx, u, success, err)
@@ -123,7 +125,7 @@ func (in *Inbox[T]) do(ctx context.Context, call dedup.Call, fn func(context.Con
 	case err != nil:
 		return dedup.Result{}, err
 	case u.fresh:
-		return dedup.Result{Data: u.result}, nil
+		return dedup.Result{Data: u.result, Unrecorded: u.unguarded}, nil
 	case u.found.Kind == record.Dropped:
 		return dedup.Result{Replayed: true}, dedup.ErrResultTooLarge
 	}
@@ -151,6 +153,10 @@ func (in *Inbox[T]) newUnit(call dedup.Call) (*unit, error) {
 func (in *Inbox[T]) report(ctx context.Context, u *unit, success dedup.Outcome, err error) error {
 	if unstarted(err) || err == nil && u.err != nil {
 		return in.layer.Refuse(ctx, u.id, u.began, cmp.Or(err, u.err))
+	}
+	if err == nil && u.unguarded {
+		in.layer.ReportTransaction(ctx, u.id, u.began)
+		return nil
 	}
 	outcome := dedup.AlreadyCommitted
 	if err != nil {

@@ -58,6 +58,15 @@ func (m *marking) firstStamp(u *unit) int64 {
 	return m.stamp
 }
 
+// firstData is the data with which u's marker is inserted.
+func (m *marking) firstData(u *unit) []byte {
+	data := record.Body{Sum: u.sum}.Encode()
+	if m.pending {
+		return append([]byte{pendingPrefix}, data...)
+	}
+	return data
+}
+
 // insert returns the statement that inserts the absent markers. It waits for any
 // transaction that holds one of them.
 func (m *marking) insert() *sqldb.Query {
@@ -66,7 +75,7 @@ func (m *marking) insert() *sqldb.Query {
 	for _, u := range m.absent {
 		stamps.Ints = append(stamps.Ints, m.firstStamp(u))
 		ttls.Ints = append(ttls.Ints, u.retention.Milliseconds())
-		data.Bytes = append(data.Bytes, record.Body{Sum: u.sum}.Encode())
+		data.Bytes = append(data.Bytes, m.firstData(u))
 	}
 	t := m.table
 	return t.Query(t.InsertNew, " INTO ", t.Name, " (id, stamp, expires_at, data)").
@@ -162,10 +171,12 @@ func (m *marking) shareFindings() {
 	}
 }
 
-// seal makes the fresh units' markers final, and stores a lone unit's result. It
-// fails if they are gone, which shows that the database undid the transaction.
-func (m *marking) seal(ctx context.Context, exec func(context.Context, *sqldb.Query) (int, error), fresh []*unit) error {
-	if !m.pending && len(fresh[0].result) == 0 {
+// execFunc runs a statement, and returns its row count.
+type execFunc func(context.Context, *sqldb.Query) (int, error)
+
+// seal makes the fresh units' markers final, and stores a lone unit's result.
+func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error {
+	if len(fresh) == 0 || !m.pending && len(fresh[0].result) == 0 {
 		return nil
 	}
 	update := m.table.Query("UPDATE ", m.table.Name, " SET stamp = ").Int(m.stamp)
@@ -173,27 +184,39 @@ func (m *marking) seal(ctx context.Context, exec func(context.Context, *sqldb.Qu
 		body := record.Body{Sum: u.sum}
 		body.Kind, body.Payload = record.ForResult(u.result)
 		update.Add(", data = ").Bytes(body.Encode())
+	} else {
+		update.Add(", data = substr(data, 2)") // This drops pendingPrefix.
 	}
-	sealed, err := exec(ctx, m.whereOurs(update, fresh))
-	if err == nil && sealed != len(fresh) {
-		return errRolledBack
-	}
-	return err
+	return m.changeOurs(ctx, exec, update, fresh)
 }
 
-// dropUnsure deletes the markers of units whose handler also took watermill-sql's
-// transaction. That commits later than ours, or never, so they must be able to run again.
-func (m *marking) dropUnsure(ctx context.Context, tx sqldb.Session, fresh []*unit) error {
-	var unsure []*unit
+// finish seals the markers of work that has succeeded in a transaction of ours. It
+// deletes those of unguarded units instead, so that they can run again.
+func (m *marking) finish(ctx context.Context, exec execFunc, fresh []*unit) error {
+	var guarded, unguarded []*unit
 	for _, u := range fresh {
-		if u.pass != nil && u.pass.TookTransaction() {
-			unsure = append(unsure, u)
+		u.unguarded = u.watch.TookTransaction()
+		if u.unguarded {
+			unguarded = append(unguarded, u)
+		} else {
+			guarded = append(guarded, u)
 		}
 	}
-	if len(unsure) == 0 {
-		return nil
+	if len(unguarded) > 0 {
+		if err := m.changeOurs(ctx, exec, m.table.Query("DELETE FROM ", m.table.Name), unguarded); err != nil {
+			return err
+		}
 	}
-	_, err := tx.Exec(ctx, m.table.Query("DELETE FROM ", m.table.Name).WhereID(keysOf(unsure)))
+	return m.seal(ctx, exec, guarded)
+}
+
+// changeOurs runs statement on the markers of units. It fails if they are gone,
+// which shows that the database undid the transaction.
+func (m *marking) changeOurs(ctx context.Context, exec execFunc, statement *sqldb.Query, units []*unit) error {
+	changed, err := exec(ctx, m.whereOurs(statement, units))
+	if err == nil && changed != len(units) {
+		return errRolledBack
+	}
 	return err
 }
 

@@ -5,6 +5,11 @@ import (
 	"time"
 )
 
+// pendingPrefix is the byte in front of a pending marker's data. It is the version
+// of no record, so a release that ignores the stamp's sign refuses the marker, and
+// does not take its work for done.
+const pendingPrefix = 0
+
 // pendingStamp returns the stamp of a pending marker whose lease ends early before
 // its expiry. It is negative, as no other stamp is. Negated, its upper half is
 // early in seconds, and its lower half is that of the final stamp.

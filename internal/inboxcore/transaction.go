@@ -69,10 +69,7 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	if err := work(ctx, tx.User(), fresh); err != nil {
 		return err
 	}
-	err = m.seal(ctx, session.Exec, fresh)
-	if err == nil {
-		err = m.dropUnsure(ctx, session, fresh)
-	}
+	err = m.finish(ctx, session.Exec, fresh)
 	if err == nil {
 		err = tx.Commit()
 	}
@@ -94,7 +91,7 @@ func (m *marking) committedAfterAll(ctx context.Context, fresh []*unit, err erro
 		return false
 	}
 	if errors.Is(err, sql.ErrTxDone) && ctx.Err() == nil {
-		_ = m.seal(ctx, m.table.Write, fresh) // The read below tells whether this worked.
+		_ = m.finish(ctx, m.table.Write, fresh) // The read below tells whether this worked.
 	}
 	ctx, cancel := detached(ctx)
 	defer cancel()

@@ -15,10 +15,14 @@ type unit struct {
 	sum       record.Sum
 	retention time.Duration
 	began     time.Time
-	pass      *dedup.Pass // It is nil outside the handlers.
+	pass      *dedup.Pass        // It is nil outside the handlers.
+	watch     transactionWatcher // It is the pass, or the context of a plain function.
 
 	finding
 }
+
+// transactionWatcher knows whether work has taken watermill-sql's transaction.
+type transactionWatcher interface{ TookTransaction() bool }
 
 // finding is what one try found out about a unit.
 type finding struct {
@@ -26,6 +30,9 @@ type finding struct {
 	result []byte      // This is what its work returned, if so.
 	found  record.Body // Otherwise, this is the marker that was there.
 	err    error       // This is the unit's own failure, which is no other unit's.
+	// unguarded is whether its work, in a transaction of ours, also took watermill-sql's.
+	// That one commits later or never, so the unit keeps no marker.
+	unguarded bool
 }
 
 // foundDone notes that another's marker stands for u.

@@ -16,6 +16,7 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
+	"github.com/watermilldedup/watermill-dedup/internal/record"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
 )
@@ -99,7 +100,7 @@ func TestGoldenPendingMarker(t *testing.T) {
 	d, db := testdb.Plain["MariaDB"].Create(t)
 	in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
 	written := time.Now()
-	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -(86100 * 4294967296 + 7), @@timestamp*1000 + 86100500, '')")
+	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -(86100 * 4294967296 + 7), @@timestamp*1000 + 86100500, x'00')")
 	status, err := in.Inspect(t.Context(), "s", "k")
 	require.NoError(t, err)
 	assert.Equal(t, dedup.Absent, status.State)
@@ -107,6 +108,31 @@ func TestGoldenPendingMarker(t *testing.T) {
 	require.NoError(t, handle(message.NewMessage("k", nil)))
 	assert.Greater(t, time.Since(written), 400*time.Millisecond, "it did not wait for the lease")
 	assertEffects(t, db, 1)
+}
+
+// The first release ignores a stamp's sign, and skips the work of any marker whose
+// data it can decode.
+func TestPendingMarkerIsNoRecordToAnOlderReplica(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, db *sql.DB) {
+		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+		for _, call := range []dedup.Call{{Key: "a"}, {Key: "b", Fingerprint: []byte("content")}} {
+			stored := func() (record.Body, error) {
+				var data []byte
+				require.NoError(t, db.QueryRow("SELECT data FROM dedup_inbox WHERE id LIKE ?", "%"+call.Key).Scan(&data))
+				return record.Decode(data)
+			}
+			_, err := in.Do(t.Context(), call, func(_ context.Context, tx *sql.Tx) ([]byte, error) {
+				require.NoError(t, ddl(tx))
+				_, err := stored()
+				assert.Error(t, err)
+				return nil, nil
+			})
+			require.NoError(t, err)
+			body, err := stored()
+			require.NoError(t, err)
+			assert.Equal(t, record.Body{Sum: record.SumOf(call.Fingerprint)}, body)
+		}
+	}, mySQLs)
 }
 
 func TestHandlerThatCommitsByItselfRunsOnce(t *testing.T) {
