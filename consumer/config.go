@@ -79,7 +79,7 @@ type Config struct {
 	// Marshaler decodes deliveries. Default [Marshaler].
 	Marshaler wamqp.Marshaler
 	// Observer, for a Subscriber, is told of retried, deferred and parked
-	// messages. A Consumer tells its Guard's.
+	// messages, and of each queue's state. A Consumer tells its Guard's.
 	Observer dedup.Observer
 	// Logger gets failed messages and lost connections. Default slog.Default().
 	Logger *slog.Logger

@@ -6,6 +6,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
@@ -21,6 +22,7 @@ type job struct {
 	size     int       // the bytes that it counts for; zero once it has been shed
 	looking  bool      // it is not due, and only looks at its key
 	started  time.Time // its latest run
+	identity dedup.ID  // as that run's Guard or inbox named it, if it reached one
 
 	unreadable      error  // why its delay or its key cannot be read
 	key             string // what it is ordered by; empty for nothing
@@ -47,8 +49,12 @@ func (s *subscription) restore(d *amqp.Delivery, queue string) (history rabbit.H
 	}
 	// Here a history would be the producer's, and mean nothing.
 	rabbit.RestoreReplayed(d)
-	history.Due, err = policy.DelayedUntil(func(name string) string { return rabbit.Text(d.Headers[name]) }, time.Now)
+	history.Due, err = delayedUntil(d)
 	return history, err
+}
+
+func delayedUntil(d *amqp.Delivery) (time.Time, error) {
+	return policy.DelayedUntil(func(name string) string { return rabbit.Text(d.Headers[name]) }, time.Now)
 }
 
 // id returns the message's ID, cut short for a log.

@@ -149,3 +149,41 @@ func TestPartitionsChangeInARollingDeploy(t *testing.T) {
 		seen.awaitInOrder(t, accounts, sent)
 	}
 }
+
+// The extra consumer is as one that a quorum queue still counts after its node has died.
+func TestPartitionThatStaysFreeIsTakenBeyondOnesShare(t *testing.T) {
+	r, seen := newRig(t, dedup.Config{}), &sequences{}
+	broker().DeleteAtEnd(t, r.queue, 4)
+	broker().Declare(t, r.queue+".dedup.share.4", testenv.Quorum())
+	_, err := broker().Channel(t).Consume(r.queue+".dedup.share.4", "", true, false, false, false, nil)
+	require.NoError(t, err)
+	r.startQueue(consumer.Config{}, partitioned(4), seen.effect)
+	r.send(events(16, 0, 3)...)
+	seen.awaitInOrder(t, 16, 3)
+}
+
+func TestFullPartitionLosesNothing(t *testing.T) {
+	r := newRig(t, dedup.Config{})
+	broker().DeleteAtEnd(t, r.queue, 1)
+	const limit, sent = 3, 20
+	broker().Declare(t, r.queue, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": limit})
+	broker().Declare(t, r.partitions(1)[0], amqp.Table{
+		"x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": 1000, "x-max-length": 2, "x-overflow": "reject-publish",
+	})
+	var works atomic.Bool
+	handler := func(msg *message.Message) error {
+		if !works.Load() {
+			return dedup.Defer(errBoom, 200*time.Millisecond)
+		}
+		return r.effect(msg)
+	}
+	r.send(events(1, 0, sent)...)
+	for range limit + 2 {
+		stop := r.startQueue(consumer.Config{Prefetch: 4}, partitioned(1), handler)
+		time.Sleep(500 * time.Millisecond)
+		require.NoError(t, stop())
+	}
+	works.Store(true)
+	r.startQueue(consumer.Config{Prefetch: 4}, partitioned(1), handler)
+	testenv.AwaitCount(t, "messages handled or parked", sent, func() int { return r.ledger.Keys() + broker().Depth(t, r.queue+".dead") })
+}

@@ -121,6 +121,9 @@ func (s *subscription) message(j *job, marshaler wamqp.Marshaler) (msg *message.
 	if msg == nil {
 		return nil, errors.New("the marshaler returned no message")
 	}
+	if j.history.Trace != "" && msg.Metadata != nil {
+		msg.Metadata.Set(invoke.TraceKey, j.history.Trace)
+	}
 	msg.SetContext(s.handlers)
 	SetDelivery(msg, Delivery{
 		Queue: s.name(), Exchange: d.Exchange, RoutingKey: d.RoutingKey, Attempt: j.history.Attempts + 1,
@@ -128,4 +131,13 @@ func (s *subscription) message(j *job, marshaler wamqp.Marshaler) (msg *message.
 		MessageID: d.MessageId, AppID: d.AppId, UserID: d.UserId, Expiration: d.Expiration, Priority: d.Priority, Timestamp: d.Timestamp,
 	})
 	return msg, nil
+}
+
+// anyMessage is message for a job that the user's marshaler may refuse.
+func (s *subscription) anyMessage(j *job) *message.Message {
+	msg, err := s.message(j, s.config.Marshaler)
+	if err != nil {
+		msg, _ = s.message(j, Marshaler{}) // Ours decodes anything.
+	}
+	return msg
 }

@@ -107,6 +107,13 @@ func (s *scheduler) addStuck(n int) {
 	s.wakeWorker()
 }
 
+// running returns how many slots are in use.
+func (s *scheduler) running() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return min(s.workers-s.idle-s.waking, s.concurrency)
+}
+
 // jammed reports whether stuck handlers hold every slot.
 func (s *scheduler) jammed() bool {
 	s.mu.Lock()

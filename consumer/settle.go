@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -22,6 +23,14 @@ func (s *subscription) settle(j *job, result invoke.Result) {
 	if result.Err != nil && (errors.Is(result.Err, errStopped) || s.handlers.Err() != nil) {
 		session.returnLater(j)
 		return
+	}
+	j.identity = result.ID
+	if !j.looking {
+		s.reportAge(j)
+	}
+	// A message that came with no trace stays in the one that its first run began.
+	if _, sent := j.delivery.Headers[invoke.TraceKey]; !sent {
+		j.history.Trace = cmp.Or(result.Trace, j.history.Trace)
 	}
 	ran := !j.looking && !result.Skipped && !dedup.VerdictOf(result.Err).Refusal
 	outage := ran && s.learnFrom(j, result.Err)
@@ -134,25 +143,6 @@ func (s *subscription) moved(j *job, made policy.Decision) {
 }
 
 func (s *subscription) callOnParked(j *job, reason error) {
-	msg, err := s.message(j, s.config.Marshaler)
-	if err != nil {
-		msg, _ = s.message(j, Marshaler{}) // Ours decodes anything.
-	}
+	msg := s.anyMessage(j)
 	usercode.Notify(s.log, "OnParked", func() { s.config.OnParked(msg, reason) })
-}
-
-func (s *subscription) report(j *job, d policy.Decision) {
-	id := j.id()
-	switch d.Outcome {
-	case "":
-		return
-	case dedup.Retried:
-		s.log.Warn("consumer: a message failed and will be retried", "id", id, "attempts", d.History.Attempts, "in", d.Delay, "error", d.Err)
-	case dedup.DeadLettered:
-		s.log.Error("consumer: a message was parked", "id", id, "attempts", d.History.Attempts, "to", s.Dead(), "error", d.Err)
-	}
-	if s.config.Observer != nil {
-		event := dedup.Event{ID: dedup.ID{Scope: s.name(), Key: id}, Outcome: d.Outcome, Duration: d.Delay, Err: d.Err}
-		usercode.Notify(s.log, "the observer", func() { s.config.Observer(s.handlers, event) })
-	}
 }

@@ -63,14 +63,16 @@ type subscription struct {
 	bytes     [policy.FromSuspect + 1]atomic.Int64 // in hand, by source
 	trusting  atomic.Bool                          // a suspect has run here, and the process lives
 
-	began      time.Time
-	hadSession bool
-	started    chan error      // gets nil once handlers could run, or why they never will
-	stopped    <-chan struct{} // closed when shutdown begins
-	handlers   context.Context // cancelled after DrainTimeout
-	abandoned  context.Context // cancelled a little later
-	sessions   sync.WaitGroup
-	jobs       sync.WaitGroup // in hand, also of sessions that have been lost
+	began       time.Time
+	hadSession  bool
+	started     chan error    // gets nil once handlers could run, or why they never will
+	up          chan struct{} // closed then too
+	firstReport sync.Once
+	stopped     <-chan struct{} // closed when shutdown begins
+	handlers    context.Context // cancelled after DrainTimeout
+	abandoned   context.Context // cancelled a little later
+	sessions    sync.WaitGroup
+	jobs        sync.WaitGroup // in hand, also of sessions that have been lost
 }
 
 func (b *broker) newSubscription(q Queue) (*subscription, error) {
@@ -82,7 +84,7 @@ func (b *broker) newSubscription(q Queue) (*subscription, error) {
 	s := &subscription{
 		topology: t, config: config, policy: policy.Settings{RetryDelays: config.RetryDelays, Ordered: t.ordered}, orderBy: q.OrderBy, keyless: rate.Sometimes{Interval: 10 * time.Minute},
 		dialer: b.dialer.Named(t.name()), log: config.Logger.With("queue", t.name()),
-		late: newLateFailures(), started: make(chan error, 1),
+		late: newLateFailures(), started: make(chan error, 1), up: make(chan struct{}),
 	}
 	s.copier = &copier{topology: t, sender: b.sender, dialer: s.dialer, log: s.log}
 	s.outage = newOutage(config, s.log)
@@ -133,12 +135,12 @@ func (s *subscription) disconnected(err error, pause time.Duration) {
 	s.log.Warn("consumer: not connected to RabbitMQ; trying again", "error", err, "in", pause.Round(time.Millisecond))
 }
 
-// reportStart tells broker.start how the start went. Only the first report is read.
+// reportStart tells broker.start how the start went. Only the first report counts.
 func (s *subscription) reportStart(err error) {
-	select {
-	case s.started <- err:
-	default:
-	}
+	s.firstReport.Do(func() {
+		s.started <- err
+		close(s.up)
+	})
 }
 
 // run consumes, first on conn, until ctx ends, and then drains.

@@ -44,6 +44,7 @@ func (s *subscription) keepAlive(ctx context.Context) {
 	for _, queue := range queues {
 		loops.Go(func() { u.keep(ctx, queue) })
 	}
+	loops.Go(func() { u.reportState(ctx) })
 	loops.Wait()
 	if u.conn != nil {
 		u.conn.Shut()

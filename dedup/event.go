@@ -26,6 +26,22 @@ type Event struct {
 	Duration time.Duration // what it measures depends on Outcome
 	Count    int           // operations in a store call, or messages in a publish
 	Err      error
+	// Queue is set for a QueueReport, unless that is the last, as its consumer has stopped.
+	Queue *QueueState
+}
+
+// QueueState is how a queue's consumer in this process is doing.
+type QueueState struct {
+	Running, Slots            int // handlers that run, and that may
+	Connected, Paused, Outage bool
+	Depth                     *QueueDepth // nil if the broker could not be asked
+}
+
+// QueueDepth counts the messages of a queue and its helpers that no consumer has in hand.
+type QueueDepth struct {
+	Ready   int // could run now
+	Waiting int // for a retry or a delay
+	Parked  int
 }
 
 // Outcome says what an [Event] reports.
@@ -53,6 +69,12 @@ const (
 
 // StoreCall reports one batch sent to the store, with its Duration, Count and Err.
 const StoreCall Outcome = "store_call"
+
+// Reports of the consumer, which are not counted as outcomes.
+const (
+	Delivered   Outcome = "delivered"    // a message has had a run; Duration is its age when that began
+	QueueReport Outcome = "queue_report" // every five seconds; Scope is the queue's name
+)
 
 // Outcomes of package inbox, which also reports Conflict, Rejected and Unavailable.
 const (

@@ -88,6 +88,9 @@ func (g *Guard) Observe(ctx context.Context, event Event) {
 	g.layer.Observe(ctx, event)
 }
 
+// Namespace returns the Guard's namespace.
+func (g *Guard) Namespace() string { return g.config.Namespace }
+
 // enter counts one piece of work for Close to wait on, unless the Guard is closed.
 func (g *Guard) enter() bool {
 	g.mu.Lock()

@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -107,6 +109,9 @@ func TestComposeDemoAndDashboard(t *testing.T) {
 
 	defer services["traffic"].up(t, demo(), "", hosts...).Kill()
 	var dashboard struct {
+		Templating struct {
+			List []struct{ Name, Query string }
+		}
 		Panels []struct {
 			Title   string
 			Targets []struct{ Expr string }
@@ -115,9 +120,10 @@ func TestComposeDemoAndDashboard(t *testing.T) {
 	text, err := os.ReadFile("../deploy/grafana/dashboard.json")
 	require.NoError(t, errors.Join(err, json.Unmarshal(text, &dashboard)))
 	require.NotEmpty(t, dashboard.Panels)
+	assert.Contains(t, dashboard.Templating.List, struct{ Name, Query string }{"namespace", "label_values(dedup_outcomes_total, dedup_namespace)"})
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
-			query := strings.NewReplacer("$namespace", ".*", "$__rate_interval", "1m").Replace(target.Expr)
+			query := strings.NewReplacer("$namespace", "demo", "$__rate_interval", "1m").Replace(target.Expr)
 			testenv.Await(t, time.Minute, "data for "+panel.Title, func() error {
 				answer, err := get(prometheus + "/api/v1/query?query=" + url.QueryEscape(query))
 				if err == nil && (!strings.Contains(answer, `"value"`) || strings.Contains(answer, "NaN")) {
@@ -127,11 +133,23 @@ func TestComposeDemoAndDashboard(t *testing.T) {
 			})
 		}
 	}
+
+	// An alert on a metric that does not exist never fires. The demo has no outbox.
+	rules, err := os.ReadFile("../deploy/alerts.yml")
+	require.NoError(t, err)
+	names, err := get(prometheus + "/api/v1/label/__name__/values")
+	require.NoError(t, err)
+	for _, name := range regexp.MustCompile(`dedup_\w+`).FindAllString(string(rules), -1) {
+		if name != "dedup_namespace" && !strings.HasPrefix(name, "dedup_outbox_") {
+			assert.Contains(t, names, strconv.Quote(name))
+		}
+	}
 }
 
+// startPrometheus adds a namespace label to each target, as a scrape in Kubernetes does.
 func startPrometheus(t *testing.T, targets []string) string {
 	addr, dir := testenv.Addr(t), t.TempDir()
-	config := fmt.Sprintf("{global: {scrape_interval: 500ms}, scrape_configs: [{job_name: consumer, static_configs: [{targets: [%q, %q]}]}]}", targets[0], targets[1])
+	config := fmt.Sprintf("{global: {scrape_interval: 500ms}, scrape_configs: [{job_name: consumer, static_configs: [{labels: {namespace: prod}, targets: [%q, %q]}]}]}", targets[0], targets[1])
 	require.NoError(t, os.WriteFile(dir+"/config.yml", []byte(config), 0o600))
 	testenv.Run(t, &testenv.Process{Path: testenv.Tool(t, "prometheus"), Ready: testenv.Listening(addr), Args: []string{
 		"--config.file", dir + "/config.yml", "--storage.tsdb.path", dir + "/data", "--web.listen-address", addr,
@@ -142,7 +160,7 @@ func startPrometheus(t *testing.T, targets []string) string {
 func TestAlertRules(t *testing.T) {
 	t.Parallel()
 	promtool := testenv.Tool(t, "promtool")
-	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "8 rules found")
+	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "12 rules found")
 	assert.Contains(t, output(t, promtool, "test", "rules", "deploy/alerts_test.yml"), "SUCCESS")
 }
 

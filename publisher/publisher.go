@@ -211,6 +211,9 @@ func (p *Publisher) marshal(msg *message.Message, out *rabbit.Outgoing) error {
 		return err
 	}
 	out.MessageId = cmp.Or(out.MessageId, msg.UUID)
+	if out.Timestamp.IsZero() { // A consumer tells its lag from it.
+		out.Timestamp = time.Now()
+	}
 	out.DeliveryMode = amqp.Persistent
 	if len(out.Body) > p.config.MaxBody {
 		return fmt.Errorf("%w: its payload has %d bytes, and Config.MaxBody is %d", ErrInvalid, len(out.Body), p.config.MaxBody)

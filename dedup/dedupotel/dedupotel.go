@@ -7,12 +7,12 @@ package dedupotel
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
@@ -25,12 +25,16 @@ type Config struct {
 	Provider trace.TracerProvider
 	// Propagator carries the trace in metadata. Default W3C Trace Context.
 	Propagator propagation.TextMapPropagator
+	// System is the spans' messaging.system. Default "rabbitmq" for our consumer and
+	// publisher and for watermill-amqp, and otherwise the name of the transport's package.
+	System string
 }
 
 // Tracing starts spans for messages.
 type Tracing struct {
 	tracer     trace.Tracer
 	propagator propagation.TextMapPropagator
+	system     string
 }
 
 // New returns a Tracing.
@@ -41,7 +45,7 @@ func New(config Config) *Tracing {
 	if config.Propagator == nil {
 		config.Propagator = propagation.TraceContext{}
 	}
-	return &Tracing{config.Provider.Tracer("github.com/watermilldedup/watermill-dedup"), config.Propagator}
+	return &Tracing{config.Provider.Tracer("github.com/watermilldedup/watermill-dedup"), config.Propagator, config.System}
 }
 
 // Observe is a [dedup.Observer]. It adds each outcome to the current span as an
@@ -60,8 +64,7 @@ func Observe(ctx context.Context, e dedup.Event) {
 // Middleware is Watermill middleware that handles each delivery in a span.
 func (t *Tracing) Middleware(h message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) (outputs []*message.Message, err error) {
-		ctx := t.propagator.Extract(msg.Context(), propagation.MapCarrier(msg.Metadata))
-		ctx, span := t.start(ctx, "process", message.SubscribeTopicFromCtx(ctx), trace.SpanKindConsumer)
+		ctx, span := t.startProcessing(msg)
 		defer span.End()
 		defer msg.SetContext(msg.Context())
 		msg.SetContext(dedup.ContextWithCarrier(ctx, carrier{t.propagator}))
@@ -79,9 +82,26 @@ func (t *Tracing) Middleware(h message.HandlerFunc) message.HandlerFunc {
 			outputs[i].SetContext(traced(output.Context(), ctx))
 			carrier{t.propagator}.Save(ctx, outputs[i])
 		}
-		annotate(span, msg, err)
+		annotate(span, err)
 		return outputs, err
 	}
+}
+
+// startProcessing starts a delivery's span. A message that came with no trace is given
+// this one, so that its retries join it. That is always written as W3C Trace Context,
+// which the consumer keeps for them.
+func (t *Tracing) startProcessing(msg *message.Message) (context.Context, trace.Span) {
+	if msg.Metadata == nil {
+		msg.Metadata = message.Metadata{}
+	}
+	headers, standard := propagation.MapCarrier(msg.Metadata), propagation.TraceContext{}
+	ctx := t.propagator.Extract(standard.Extract(msg.Context(), headers), headers)
+	hasTrace := trace.SpanContextFromContext(ctx).IsValid()
+	ctx, span := t.start(ctx, processing, message.SubscriberNameFromCtx(ctx), message.SubscribeTopicFromCtx(ctx), msg)
+	if !hasTrace {
+		standard.Inject(ctx, headers)
+	}
+	return ctx, span
 }
 
 // traced returns ctx, with the span of fallback if it has none of its own.
@@ -104,11 +124,14 @@ func (c carrier) Restore(output *message.Message) {
 }
 
 // Publisher wraps p so that each message gets a span, and carries its trace.
-func (t *Tracing) Publisher(p message.Publisher) message.Publisher { return &publisher{p, t} }
+func (t *Tracing) Publisher(p message.Publisher) message.Publisher {
+	return &publisher{p, t, fmt.Sprintf("%T", p)}
+}
 
 type publisher struct {
 	message.Publisher
-	tracing *Tracing
+	tracing  *Tracing
+	typeName string
 }
 
 func (p *publisher) Publish(topic string, messages ...*message.Message) (err error) {
@@ -123,24 +146,13 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) (err err
 		if !trace.SpanContextFromContext(ctx).IsValid() { // an outbox relays a trace in the metadata alone
 			ctx = p.tracing.propagator.Extract(ctx, headers)
 		}
-		ctx, span := p.tracing.start(ctx, "send", topic, trace.SpanKindProducer)
+		ctx, span := p.tracing.start(ctx, sending, p.typeName, topic, msg)
 		p.tracing.propagator.Inject(ctx, headers)
 		defer func() {
-			annotate(span, msg, err)
+			setID(span, msg) // The publisher may have given it one.
+			annotate(span, err)
 			span.End()
 		}()
 	}
 	return p.Publisher.Publish(topic, messages...)
-}
-
-func (t *Tracing) start(ctx context.Context, operation, topic string, kind trace.SpanKind) (context.Context, trace.Span) {
-	return t.tracer.Start(ctx, operation+" "+topic, trace.WithSpanKind(kind), trace.WithAttributes(
-		attribute.String("messaging.operation.type", operation), attribute.String("messaging.destination.name", topic)))
-}
-
-func annotate(span trace.Span, msg *message.Message, err error) {
-	span.SetAttributes(attribute.String("messaging.message.id", msg.UUID[:min(len(msg.UUID), dedup.MaxKey)]))
-	if err != nil {
-		span.SetStatus(codes.Error, err.Error())
-	}
 }

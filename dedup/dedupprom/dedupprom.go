@@ -1,7 +1,7 @@
 // Package dedupprom turns the events of a Guard, an inbox, a consumer and a
 // publisher into Prometheus metrics. docs/operations.md lists them.
 //
-// Labels hold only namespaces, scopes and outcomes: never keys, callers or paths.
+// Labels hold only namespaces, scopes, queues and outcomes: never keys, callers or paths.
 package dedupprom
 
 import (
@@ -16,6 +16,9 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 )
+
+// namespaceLabel is not "namespace", which a scrape in Kubernetes adds with another meaning.
+const namespaceLabel = "dedup_namespace"
 
 // maxScopes bounds the series. Scopes beyond it are counted together as "other".
 const maxScopes = 500
@@ -40,14 +43,19 @@ func New(registerer prometheus.Registerer) (dedup.Observer, error) {
 		}, labels)
 	}
 	m := &metrics{
-		outcomes: counter("dedup_outcomes_total", "Outcomes of work.", "namespace", "scope", "outcome"),
-		inFlight: prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "dedup_claims_in_flight", Help: "Handlers running under a claim."}, []string{"namespace", "scope"}),
-		wait:     histogram("dedup_wait_seconds", "Time until work was started, skipped or refused.", "namespace", "scope"),
-		handler:  histogram("dedup_handler_seconds", "Run time of handlers.", "namespace", "scope"),
+		outcomes: counter("dedup_outcomes_total", "Outcomes of work.", namespaceLabel, "scope", "outcome"),
+		inFlight: prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "dedup_claims_in_flight", Help: "Handlers running under a claim."}, []string{namespaceLabel, "scope"}),
+		wait:     histogram("dedup_wait_seconds", "Time until work was started, skipped or refused.", namespaceLabel, "scope"),
+		handler:  histogram("dedup_handler_seconds", "Run time of handlers.", namespaceLabel, "scope"),
+		age: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "dedup_message_age_seconds", Help: "Time from when a message was sent, or due, until a run of it began.",
+			Buckets: []float64{1, 2, 5, 15, 60, 300, 900, 3600, 6 * 3600, 24 * 3600},
+		}, []string{namespaceLabel, "scope"}),
+		queues: newQueues(),
 
-		storeCalls:  histogram("dedup_store_call_seconds", "Duration of batches sent to the store.", "namespace"),
-		storeOps:    counter("dedup_store_operations_total", "Operations sent to the store.", "namespace"),
-		storeErrors: counter("dedup_store_errors_total", "Batches that failed, in whole or in part.", "namespace"),
+		storeCalls:  histogram("dedup_store_call_seconds", "Duration of batches sent to the store.", namespaceLabel),
+		storeOps:    counter("dedup_store_operations_total", "Operations sent to the store.", namespaceLabel),
+		storeErrors: counter("dedup_store_errors_total", "Batches that failed, in whole or in part.", namespaceLabel),
 
 		published: counter("dedup_published_total", "Messages published, by outcome.", "outcome"),
 		confirms:  histogram("dedup_publish_seconds", "Time until a publish was confirmed."),
@@ -56,7 +64,7 @@ func New(registerer prometheus.Registerer) (dedup.Observer, error) {
 	for _, outcome := range []dedup.Outcome{dedup.Confirmed, dedup.Returned, dedup.PublishFailed} {
 		m.published.WithLabelValues(string(outcome))
 	}
-	for _, c := range []prometheus.Collector{m.outcomes, m.inFlight, m.wait, m.handler, m.storeCalls, m.storeOps, m.storeErrors, m.published, m.confirms} {
+	for _, c := range []prometheus.Collector{m.outcomes, m.inFlight, m.wait, m.handler, m.storeCalls, m.storeOps, m.storeErrors, m.published, m.confirms, m.age, m.queues} {
 		if err := registerer.Register(c); err != nil {
 			return nil, fmt.Errorf("dedupprom: %w", err)
 		}
@@ -66,8 +74,9 @@ func New(registerer prometheus.Registerer) (dedup.Observer, error) {
 
 type metrics struct {
 	outcomes, storeOps, storeErrors, published *prometheus.CounterVec
-	wait, handler, storeCalls, confirms        *prometheus.HistogramVec
+	wait, handler, age, storeCalls, confirms   *prometheus.HistogramVec
 	inFlight                                   *prometheus.GaugeVec
+	queues                                     *queues
 
 	mu     sync.Mutex                           // held to add a scope
 	series atomic.Pointer[map[dedup.ID]*series] // copied on write, so that events take no lock
@@ -78,6 +87,7 @@ type series struct {
 	outcomes      map[dedup.Outcome]prometheus.Counter
 	inFlight      prometheus.Gauge
 	wait, handler prometheus.Observer
+	age           func() prometheus.Observer // made when needed, as only a consumer has it
 }
 
 func (m *metrics) observe(_ context.Context, e dedup.Event) {
@@ -89,6 +99,8 @@ func (m *metrics) observe(_ context.Context, e dedup.Event) {
 		if failures := m.storeErrors.WithLabelValues(namespace); e.Err != nil {
 			failures.Inc()
 		}
+	case dedup.QueueReport:
+		m.queues.observe(&e)
 	case dedup.Confirmed:
 		m.confirms.WithLabelValues().Observe(e.Duration.Seconds())
 		fallthrough
@@ -109,6 +121,8 @@ func (s *series) observe(e *dedup.Event) {
 		fallthrough
 	case dedup.Duplicate, dedup.Republished, dedup.Busy, dedup.Unavailable:
 		s.wait.Observe(e.Duration.Seconds())
+	case dedup.Delivered:
+		s.age().Observe(e.Duration.Seconds())
 	case dedup.Handled, dedup.Failed:
 		s.inFlight.Dec()
 		s.handler.Observe(e.Duration.Seconds())
@@ -132,6 +146,7 @@ func (m *metrics) seriesOf(id dedup.ID) *series {
 	s = &series{
 		outcomes: map[dedup.Outcome]prometheus.Counter{}, inFlight: m.inFlight.WithLabelValues(namespace, scope),
 		wait: m.wait.WithLabelValues(namespace, scope), handler: m.handler.WithLabelValues(namespace, scope),
+		age: sync.OnceValue(func() prometheus.Observer { return m.age.WithLabelValues(namespace, scope) }),
 	}
 	for _, outcome := range scoped {
 		s.outcomes[outcome] = m.outcomes.WithLabelValues(namespace, scope, string(outcome))

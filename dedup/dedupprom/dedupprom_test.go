@@ -67,10 +67,12 @@ func TestEveryOutcomeIsCounted(t *testing.T) {
 	observer, gather := setUp(t)
 	for _, match := range outcomes {
 		outcome := match[1]
-		observer(t.Context(), dedup.Event{ID: dedup.ID{Namespace: "n", Scope: "s"}, Outcome: dedup.Outcome(outcome), Count: 1})
+		observer(t.Context(), dedup.Event{ID: dedup.ID{Namespace: "n", Scope: "s"}, Outcome: dedup.Outcome(outcome), Count: 1, Queue: &dedup.QueueState{Slots: 1}})
 		values := gather()
 		assert.InDelta(t, 1, values["dedup_outcomes_total n "+outcome+" s"]+values["dedup_published_total "+outcome]+
-			map[string]float64{"store_call": values["dedup_store_operations_total n"]}[outcome], 0, outcome)
+			map[string]float64{
+				"store_call": values["dedup_store_operations_total n"], "delivered": values["dedup_message_age_seconds n s"], "queue_report": values["dedup_consumer_slots n s"],
+			}[outcome], 0, outcome)
 	}
 }
 
@@ -82,4 +84,22 @@ func TestScopesAreBoundedAndMayHoldAnyBytes(t *testing.T) {
 	values := gather()
 	assert.InDelta(t, 100, values["dedup_outcomes_total other duplicate other"], 0)
 	assert.Equal(t, 501, strings.Count(fmt.Sprint(values), "dedup_claims_in_flight"))
+}
+
+func TestQueueHasOnlyTheSeriesThatAreKnown(t *testing.T) {
+	observer, gather := setUp(t)
+	report := func(state *dedup.QueueState) {
+		observer(t.Context(), dedup.Event{ID: dedup.ID{Namespace: "n", Scope: "q"}, Outcome: dedup.QueueReport, Queue: state})
+	}
+	report(&dedup.QueueState{Running: 3, Slots: 8, Connected: true, Outage: true, Depth: &dedup.QueueDepth{Ready: 4, Waiting: 5, Parked: 6}})
+	assert.Subset(t, gather(), map[string]float64{
+		"dedup_consumer_slots_in_use n q": 3, "dedup_consumer_slots n q": 8,
+		"dedup_consumer_connected n q": 1, "dedup_consumer_paused n q": 0, "dedup_consumer_outage n q": 1,
+		"dedup_queue_messages n q ready": 4, "dedup_queue_messages n q waiting": 5, "dedup_queue_messages n q parked": 6,
+	})
+	report(&dedup.QueueState{})
+	assert.Contains(t, gather(), "dedup_consumer_connected n q")
+	assert.NotContains(t, gather(), "dedup_queue_messages n q parked")
+	report(nil)
+	assert.NotContains(t, gather(), "dedup_consumer_connected n q")
 }

@@ -25,7 +25,7 @@ func RegisterOutbox(registerer prometheus.Registerer, namespace string, box Outb
 		return errors.New("dedupprom: the outbox is nil")
 	}
 	gauge := func(name, help string) *prometheus.Desc {
-		return prometheus.NewDesc(name, help, nil, prometheus.Labels{"namespace": label(namespace)})
+		return prometheus.NewDesc(name, help, nil, prometheus.Labels{namespaceLabel: label(namespace)})
 	}
 	err := registerer.Register(&backlogCollector{
 		box:      box,

@@ -43,4 +43,7 @@ func (s single) Subscribe(context.Context, string) (<-chan *message.Message, err
 	return messages, nil
 }
 
+// String is what Watermill gives middleware as the subscriber's name.
+func (single) String() string { return "consumer.Consumer" }
+
 func (single) Close() error { return nil }

@@ -25,6 +25,7 @@ const (
 	headerDue        = headerPrefix + "due"
 	headerLookEvery  = headerPrefix + "look-every"
 	headerLookedAt   = headerPrefix + "looked-at"
+	headerTrace      = headerPrefix + "trace"
 	headerParkedAt   = headerPrefix + "parked-at"
 	headerExchange   = headerPrefix + "exchange"
 	headerRoutingKey = headerPrefix + "routing-key"
@@ -60,6 +61,7 @@ type History struct {
 	Due       time.Time     // it must not run before
 	LookEvery time.Duration // how often it looks at its key until then; zero for never
 	LookedAt  time.Time     // when it last did
+	Trace     string        // the traceparent that its first run gave it, if it came with none
 	Waited    time.Duration // in the consumer's hand; no copy has it
 }
 
@@ -77,6 +79,7 @@ func Copy(d *amqp.Delivery, h History, queue string) *Outgoing {
 		return out
 	}
 	out.setPriorityAside()
+	out.note(headerTrace, h.Trace[:min(len(h.Trace), MaxName)])
 	out.noteNumber(headerPardons, int64(h.Pardons))
 	out.noteNumber(headerFailedAt, h.FailedAt.UnixMilli())
 	out.noteNumber(headerDue, h.Due.Add(time.Millisecond-1).UnixMilli()) // Rounding down would make it early.
@@ -181,7 +184,7 @@ func (q Queues) Restore(d *amqp.Delivery) History {
 	h := History{
 		Attempts: count(headerAttempts), Returns: count(headerReturns), Crashes: count(headerCrashes), Reason: take(headerReason),
 		Pardons: count(headerPardons), FailedAt: instant(headerFailedAt), Due: instant(headerDue),
-		LookEvery: time.Duration(count(headerLookEvery)) * time.Millisecond, LookedAt: instant(headerLookedAt),
+		LookEvery: time.Duration(count(headerLookEvery)) * time.Millisecond, LookedAt: instant(headerLookedAt), Trace: take(headerTrace),
 	}
 	h.ParkedAt, _ = time.Parse(time.RFC3339, take(headerParkedAt))
 	restoreRoute(d)

@@ -3,9 +3,12 @@
 package faults
 
 import (
+	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/watermilldedup/watermill-dedup/internal/testenv"
@@ -25,4 +28,50 @@ func TestRabbitMQClusterLosesItsLeader(t *testing.T) {
 		})
 	}
 	s.verify(false)
+}
+
+// The dead node's consumers go on being counted, unless their queue has a single active one.
+func TestOrderedQueueOutlivesItsActiveReplicasNode(t *testing.T) {
+	nodes := testenv.StartRabbitMQCluster(t)
+	var verify []func()
+	for _, partitions := range []int{0, 4} {
+		c, j := child{Redis: redisServer().Addr, Queue: testenv.Name(t), Lease: 2 * time.Second}, newJournal(t)
+		c.Journal, c.OrderBy, c.Partitions, c.Concurrency, c.Work = j.path, "account", partitions, 4, 20*time.Millisecond
+		nodes[0].Declare(t, c.Queue, testenv.Quorum())
+		for _, node := range []int{2, 0} {
+			c.AMQP = nodes[node].URL()
+			j.start(c)
+		}
+		s := &stream{random: rand.New(rand.NewPCG(1, 1)), keys: 20, sent: map[string]int{}}
+		nodes[0].Publish(t, c.Queue, s.next(2000)...)
+		j.await(50, "effect")
+		verify = append(verify, func() {
+			testenv.AwaitCount(t, "effects", s.total, func() int { return len(j.ledger()) })
+			assert.Zero(t, s.verify(t, j.of("effect")))
+		})
+	}
+	nodes[2].Kill()
+	for _, check := range verify {
+		check()
+	}
+}
+
+// Its backlog may be what the broker is short of memory for.
+func TestOrderedQueueStartsUnderAMemoryAlarm(t *testing.T) {
+	alarmed := testenv.StartRabbitMQ(t)
+	for _, partitions := range []int{0, 4} {
+		c, j := child{AMQP: alarmed.URL(), Redis: redisServer().Addr, Queue: testenv.Name(t), Lease: 2 * time.Second}, newJournal(t)
+		c.Journal, c.OrderBy, c.Partitions, c.Concurrency, c.Work = j.path, "account", partitions, 1, 20*time.Millisecond
+		first := j.start(c)
+		s := &stream{random: rand.New(rand.NewPCG(1, 1)), keys: 20, sent: map[string]int{}}
+		alarmed.Publish(t, c.Queue, s.next(300)...)
+		j.await(100, "effect")
+		require.Zero(t, first.Stop())
+		alarmed.Ctl("set_vm_memory_high_watermark", "0")
+		second := j.start(c)
+		testenv.AwaitCount(t, "effects", s.total, func() int { return len(j.ledger()) })
+		s.verify(t, j.of("effect"))
+		alarmed.Ctl("set_vm_memory_high_watermark", "0.6")
+		require.Zero(t, second.Stop())
+	}
 }
