@@ -87,6 +87,7 @@ func TestAgeIsReportedWhereItIsKnown(t *testing.T) {
 func TestQueueStateIsReported(t *testing.T) {
 	told := &recorder{}
 	r := newRig(t, dedup.Config{Observer: told.observe})
+	broker().Declare(t, r.queue, nil) // A quorum queue counts a consumer until its messages are acked.
 	c, finish := r.consumer(consumer.Config{Concurrency: 3}), make(chan struct{})
 	c.Handle(r.queue, func(msg *message.Message) error {
 		r.tries.Add(msg.UUID)
