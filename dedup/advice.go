@@ -18,6 +18,8 @@ const (
 		"unless it calls the inbox's DoTx, wrap it in the inbox's HandlerTx, which records them in that transaction"
 	advicePark advice = "dedup: a message failed permanently, and comes back every second unless a poison queue takes it; " +
 		"add the Guard's Park middleware"
+	adviceRelay advice = "dedup: a message that was poisoned on another topic was skipped as a duplicate; " +
+		"if this handler reads a poison topic, or passes requeued messages on, leave the Guard off it, or they are lost"
 	adviceManualAck advice = "dedup: NATS took a message back before it was handled; " +
 		"it is lost unless the subscriber's SubscribeOptions include nats.ManualAck()"
 )

@@ -66,7 +66,7 @@ func (c *workContext) Value(key any) any {
 		return &c.attempt.id
 	}
 	value := c.current(false).Value(key)
-	c.transaction.lookedUp(key, value)
+	c.transaction.lookedUp(c.attempt.ctx, key, value)
 	return value
 }
 
@@ -81,6 +81,6 @@ func (c *passContext) Value(key any) any {
 		return c.pass
 	}
 	value := c.Context.Value(key)
-	c.pass.transaction.lookedUp(key, value)
+	c.pass.transaction.lookedUp(c.Context, key, value)
 	return value
 }

@@ -126,6 +126,9 @@ func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
 	outputs, won, err := d.acquire()
 	if !won {
 		p.Skipped = err == nil && len(outputs) == 0
+		if p.Skipped && failedElsewhere(p.Message) {
+			p.advise(adviceRelay, nil)
+		}
 		return outputs, m.guard.parkRefused(p, err)
 	}
 	err = a.run(func(work context.Context) (err error) {

@@ -22,7 +22,8 @@ const maxReason = 1024
 //
 // The copy has the same ID and payload, and the metadata of Watermill's
 // PoisonQueue: the reason, the topic and the handler. Its key is released, so it
-// runs if it is sent again.
+// runs if it is sent again. A handler of topic runs unguarded, as one ID may be
+// parked many times.
 //
 // Add it before or after [Guard.Middleware]. Messages that the Guard itself
 // refuses, as with [ErrConflict], go to the Park before it, or else to the Guard's
@@ -88,6 +89,7 @@ func (p *parker) park(msg *message.Message, cause error) error {
 		poisonSubscriber: message.SubscriberNameFromCtx(ctx),
 	}
 	parked := msg.Copy()
+	parked.Metadata.Set(parkedTopic, p.topic)
 	parked.SetContext(context.WithoutCancel(ctx)) // An inner Timeout leaves it cancelled.
 	maps.Copy(parked.Metadata, marks)
 	if err := usercode.Call(func() error { return p.publisher.Publish(p.topic, parked) }); err != nil {

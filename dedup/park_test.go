@@ -120,3 +120,43 @@ func TestPermanentFailureWithoutParkIsPacedAndNamesTheCure(t *testing.T) {
 		assert.Equal(t, 4, strings.Count(r.Log.String(), "Park middleware"), "once a minute for each scope")
 	})
 }
+
+func TestReaderOfTheParkedTopicSeesEveryFailure(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		router, bus, start := newRouter(t)
+		park, err := r.Park(bus, "parked")
+		require.NoError(t, err)
+		router.AddMiddleware(r.Middleware, park)
+		router.AddConsumerHandler("charge", "orders", bus, func(msg *message.Message) error {
+			return dedup.Permanent(r.failingFirst(3)(msg))
+		})
+		router.AddConsumerHandler("ship", "orders", bus, func(*message.Message) error {
+			r.ledger.Add("shipped")
+			return nil
+		})
+		router.AddHandler("relay", "parked", bus, "orders", bus, message.PassthroughHandler)
+		start()
+		for range 2 {
+			require.NoError(t, bus.Publish("orders", newMessage("a")))
+			time.Sleep(time.Minute)
+			assert.Equal(t, map[string]int{"a": 1, "shipped": 1}, r.ledger.Counts())
+		}
+	})
+}
+
+func TestSkippedMessageFromAPoisonQueueIsLogged(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		router, bus, start := newRouter(t)
+		poison, err := middleware.PoisonQueue(bus, "failed")
+		require.NoError(t, err)
+		router.AddMiddleware(r.Middleware, poison)
+		router.AddConsumerHandler("charge", "orders", bus, r.failingFirst(2))
+		router.AddConsumerHandler("ship", "orders", bus, func(*message.Message) error { return nil })
+		router.AddHandler("relay", "failed", bus, "orders", bus, message.PassthroughHandler)
+		start()
+		require.NoError(t, bus.Publish("orders", newMessage("a")))
+		time.Sleep(time.Minute)
+		assert.Equal(t, 1, strings.Count(r.Log.String(), "leave the Guard off"))
+		assert.Contains(t, r.Log.String(), "scope=relay")
+	})
+}

@@ -18,11 +18,25 @@ const (
 	requeuerRetries = "_watermill_requeuer_retries"
 )
 
-// awaitsRequeue reports whether msg has failed, and is now with the Requeuer. It
-// comes there after every failure, so no record may stop it.
+// parkedTopic is the metadata in which Park names its own topic.
+const parkedTopic = "topic_parked"
+
+// awaitsRequeue reports whether msg has failed, and is now with the Requeuer or with
+// a reader of Park's topic. It comes there after every failure, so no record may stop it.
 func awaitsRequeue(msg *message.Message) bool {
+	if topic := msg.Metadata[parkedTopic]; topic != "" && topic == message.SubscribeTopicFromCtx(msg.Context()) {
+		return failedElsewhere(msg)
+	}
 	failed := msg.Metadata[requeuerRetries] != "" || msg.Metadata[poisonReason] != ""
 	return failed && message.HandlerNameFromCtx(msg.Context()) == requeuerName
+}
+
+// failedElsewhere reports whether msg was poisoned on a topic other than the one that
+// it now comes from. Its handler may be a relay, which must see it after every failure,
+// or one that has done its work and must not do it again. Nothing tells which.
+func failedElsewhere(msg *message.Message) bool {
+	poisonedOn := msg.Metadata[poisonTopic]
+	return poisonedOn != "" && poisonedOn != message.SubscribeTopicFromCtx(msg.Context())
 }
 
 // requeueWatch notices that a handler succeeded only in sending its message on

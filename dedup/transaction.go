@@ -1,6 +1,7 @@
 package dedup
 
 import (
+	"context"
 	"errors"
 	"reflect"
 	"strings"
@@ -15,11 +16,21 @@ import (
 // effects, and the redelivery would then be skipped. So such work leaves no record.
 type transactionWatch struct{ taken atomic.Bool }
 
-// lookedUp is told of each value that the work asks its context for.
-func (w *transactionWatch) lookedUp(key, value any) {
-	if value != nil && isTransactionKey(key) {
+// lookedUp is told of each value that the work asks ctx for.
+func (w *transactionWatch) lookedUp(ctx context.Context, key, value any) {
+	// Outer middleware may have passed the transaction on under a key of its own.
+	if value != nil && isTransactionKey(key) || isTransaction(value) && fromSQL(ctx) {
 		w.taken.Store(true)
 	}
+}
+
+// isTransaction knows the transactions of database/sql and pgx, and their wrappers.
+func isTransaction(value any) bool {
+	switch value.(type) {
+	case interface{ Rollback() error }, interface{ Rollback(context.Context) error }:
+		return true
+	}
+	return false
 }
 
 // isTransactionKey knows the key by its type, which is private to watermill-sql.

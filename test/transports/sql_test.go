@@ -39,6 +39,9 @@ func (inTransactionPublisher) Publish(_ string, messages ...*message.Message) (e
 
 func (inTransactionPublisher) Close() error { return nil }
 
+// ownTxKey is where a program's middleware keeps the transaction for its repositories.
+type ownTxKey struct{}
+
 // The router is stopped in the middle of a batch, which rolls back the effects of
 // messages that were acked.
 func TestRolledBackBatchRunsAgain(t *testing.T) {
@@ -54,6 +57,12 @@ func TestRolledBackBatchRunsAgain(t *testing.T) {
 				_, err := guard.Do(msg.Context(), dedup.Call{Key: msg.UUID}, func(ctx context.Context) ([]byte, error) {
 					return nil, insertEffect(ctx, msg.UUID)
 				})
+				return nil, err
+			}
+		},
+		"handed on by middleware": func(*dedup.Guard, *sql.DB) message.HandlerFunc {
+			return func(msg *message.Message) ([]*message.Message, error) {
+				_, err := msg.Context().Value(ownTxKey{}).(*sql.Tx).ExecContext(msg.Context(), "INSERT INTO effects VALUES ($1)", msg.UUID)
 				return nil, err
 			}
 		},
@@ -92,6 +101,7 @@ func TestRolledBackBatchRunsAgain(t *testing.T) {
 							<-msg.Context().Done()
 							return nil, msg.Context().Err()
 						}
+						msg.SetContext(context.WithValue(msg.Context(), ownTxKey{}, txOf(msg.Context())))
 						return h(msg)
 					}
 				}, guard.Middleware)
