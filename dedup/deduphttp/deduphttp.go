@@ -182,13 +182,12 @@ func (c *Config) serve(w http.ResponseWriter, r *http.Request, do func(context.C
 		return
 	}
 	if err != nil {
-		p := web.ProblemOf(err)
-		if p.Status == http.StatusInternalServerError {
+		if web.ProblemOf(err).Status == http.StatusInternalServerError {
 			c.Logger.ErrorContext(ctx, "deduphttp: a request failed", "scope", c.Scope, "key", x.call.Key, "error", err)
 		}
 		if x.recorder != nil {
 			x.recorder.discard()
 		}
-		p.Write(w)
+		x.host.Fail(w, err)
 	}
 }

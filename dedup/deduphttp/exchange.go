@@ -62,7 +62,7 @@ func (x *exchange) Serve(ctx context.Context) web.Outcome {
 // begin returns what a handler is called with. Each call starts afresh.
 func (x *exchange) begin(ctx context.Context) (http.ResponseWriter, *http.Request) {
 	x.removeUploads()
-	x.recorder = newRecorder(x.w, x.config.MaxResponse, x.guard != nil)
+	x.recorder = newRecorder(x.w, x.host.Gin(), x.config.MaxResponse, x.guard != nil)
 	x.recorder.ctx.Context = ctx
 	r := x.r.WithContext(&x.recorder.ctx)
 	x.inner = r
@@ -83,14 +83,13 @@ func (x *exchange) begin(ctx context.Context) (http.ResponseWriter, *http.Reques
 // outcome judges a handler that has returned.
 func (x *exchange) outcome() web.Outcome {
 	switch silent := x.recorder.silent(); {
+	case x.recorder.timeout.Fired() && x.guard != nil:
+		x.recorder.commit()
+		return web.Outcome{Result: x.unknown(web.TimeoutCure)}
 	case silent && !x.recorder.proposed && !x.host.Answered() && x.recorder.ctx.Interrupted():
 		return web.Outcome{Err: web.ErrGaveUp}
 	case silent && x.guard != nil:
 		return x.follow()
-	case x.recorder.timedOut && x.guard != nil:
-		// Nothing tells when the handler ends or how, so the key is never given back.
-		x.complain(web.TimeoutCure)
-		return web.Outcome{Result: x.encode(withoutBody(http.StatusServiceUnavailable, nil))}
 	}
 	response := x.recorder.recorded()
 	if !x.config.Keep(response.status) {
@@ -103,6 +102,13 @@ func (x *exchange) outcome() web.Outcome {
 	return web.Outcome{Result: x.encode(response)}
 }
 
+// unknown returns the record of a request that may have succeeded. Nothing will
+// tell, so its key is never given back.
+func (x *exchange) unknown(cure string) []byte {
+	x.complain(cure)
+	return x.encode(withoutBody(http.StatusServiceUnavailable, nil))
+}
+
 const bypassCure = "a response did not go through this middleware's writer, so a retry gets 410 in place of a replay; " +
 	"use an adapter that gives that writer to the handlers"
 
@@ -112,6 +118,9 @@ func (x *exchange) follow() web.Outcome {
 	late := &web.Late{
 		Keep: x.config.Keep, MaxBody: x.config.MaxResponse,
 		Result: func(answer web.Answer) []byte {
+			if answer.Unknown {
+				return x.unknown(web.UnknownCure)
+			}
 			stored := response{status: http.StatusOK, header: own}
 			if answer.Status != 0 {
 				stored = response{status: answer.Status, header: changes(outer, answer.Header), body: answer.Body}

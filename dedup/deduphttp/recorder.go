@@ -23,8 +23,8 @@ type recorder struct {
 	w     http.ResponseWriter
 	limit int
 	live  bool // it may send before the handler has finished
-	// gin is w, if that is Gin's. Adapters send only some of a handler's calls here
-	// and the rest to w, so w's status and headers are shared, and writes are sent early.
+	// gin is set if w is Gin's, or wraps it. Adapters send only some of a handler's calls
+	// here and the rest to Gin, so its status and headers are shared, and writes are sent early.
 	gin web.GinWriter
 	// after takes over when the middleware has returned, as Echo goes on using the
 	// writer that it was given.
@@ -39,18 +39,17 @@ type recorder struct {
 	length int64  // bytes written in all
 
 	proposed bool // Gin has been given a status
-	timedOut bool // an http.TimeoutHandler has answered for the handler
+	timeout  web.TimeoutWatch
 
 	started, dropped, hijacked bool
 }
 
-func newRecorder(w http.ResponseWriter, limit int, live bool) *recorder {
-	r := &recorder{w: w, limit: limit, live: live, outer: w.Header(), header: w.Header().Clone()}
+func newRecorder(w http.ResponseWriter, gin web.GinWriter, limit int, live bool) *recorder {
+	r := &recorder{w: w, gin: gin, limit: limit, live: live, outer: w.Header(), header: w.Header().Clone()}
 	if r.header == nil {
 		r.header = http.Header{}
 	}
-	if gin, ok := w.(web.GinWriter); ok && live {
-		r.gin = gin
+	if gin != nil {
 		r.outer, r.header = r.header, r.outer
 	}
 	return r
@@ -66,13 +65,13 @@ func (r *recorder) WriteHeader(status int) {
 	case r.after != nil:
 		r.after.WriteHeader(status)
 	case r.gin != nil && r.status == 0:
-		r.proposed = r.proposed || status > 0
-		r.gin.WriteHeader(status)
+		r.propose(status)
 	case r.gin != nil:
 	case status < 100 || status > 999:
 		panic("invalid WriteHeader code " + strconv.Itoa(status)) // as net/http does
 	case r.status != 0:
 	case status >= http.StatusOK || status == http.StatusSwitchingProtocols:
+		r.timeout.Head(status)
 		r.status, r.own = status, changes(r.outer, r.header)
 	case r.live:
 		outer := r.w.Header().Clone()
@@ -81,6 +80,16 @@ func (r *recorder) WriteHeader(status int) {
 		clear(r.w.Header())
 		maps.Copy(r.w.Header(), outer)
 	}
+}
+
+// propose gives Gin a status, which can be replaced until the body starts.
+func (r *recorder) propose(status int) {
+	r.timeout.Head(status)
+	r.w.WriteHeader(status)
+	if !r.proposed {
+		r.gin.WriteHeader(status) // A writer in between may hold it back until the body.
+	}
+	r.proposed = r.proposed || status > 0
 }
 
 // commit settles the status and the headers, unless the handler has.
@@ -130,7 +139,7 @@ func (r *recorder) Write(p []byte) (int, error) {
 		return r.after.Write(p)
 	}
 	r.commit()
-	r.timedOut = r.timedOut || web.TimedOut(r.status)
+	r.timeout.Body(r.status)
 	if r.bodiless() {
 		return 0, http.ErrBodyNotAllowed
 	}

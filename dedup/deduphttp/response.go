@@ -101,7 +101,7 @@ func decodeResponse(data []byte) (response, error) {
 func notStored(status int) web.Problem {
 	if status == http.StatusServiceUnavailable {
 		return web.Problem{Status: http.StatusGone, Code: "outcome_unknown",
-			Detail: "The request timed out, but may have taken effect, so it was not run again."}
+			Detail: "The outcome of the request is not known. It may have taken effect, so it was not run again."}
 	}
 	return web.Problem{Status: http.StatusGone, Code: "response_not_stored", Detail: fmt.Sprintf(
 		"The request was already processed, with status %d, and was not run again. Its response could not be stored.", status)}

@@ -33,10 +33,10 @@ func uploadOf(r *http.Request, body []byte) (string, error) {
 		return "", nil
 	}
 	mediaType, params, _ := mime.ParseMediaType(contentType)
-	found := parts{}
-	switch form := r.MultipartForm; {
-	case form != nil && len(form.Value)+len(form.File) > 0:
-		if err := found.addForm(form); err != nil {
+	found := parts{hashes: map[partKind][]byte{}, buffer: make([]byte, 4<<10)}
+	switch {
+	case hasParsedForm(r):
+		if err := found.addForm(r.MultipartForm); err != nil {
 			return "", err
 		}
 	case lacksItsStart(r, body, params["boundary"]):
@@ -47,19 +47,31 @@ func uploadOf(r *http.Request, body []byte) (string, error) {
 	return found.digest(r.URL.RawQuery, mediaType), nil
 }
 
+// hasParsedForm reports whether outer middleware has parsed a multipart form, which may
+// be empty. Request.MultipartReader leaves an empty form too, but then parsing fails.
+func hasParsedForm(r *http.Request) bool {
+	return r.MultipartForm != nil && r.ParseMultipartForm(0) == nil
+}
+
 // lacksItsStart reports whether outer middleware has taken some of a multipart body.
 func lacksItsStart(r *http.Request, body []byte, boundary string) bool {
-	if r.ContentLength >= 0 {
-		return int64(len(body)) < r.ContentLength && r.Header.Get("Content-Encoding") == ""
+	switch {
+	case r.Header.Get("Content-Encoding") != "":
+		return false
+	case r.ContentLength >= 0:
+		return int64(len(body)) < r.ContentLength
 	}
 	// With no length to go by, only a body that opens with its first part is whole.
 	rest, opens := bytes.CutPrefix(bytes.TrimLeft(body, "\r\n"), []byte("--"+boundary))
-	return r.Header.Get("Content-Encoding") == "" && (!opens || bytes.HasPrefix(rest, []byte("--")))
+	return !opens || bytes.HasPrefix(rest, []byte("--"))
 }
 
 // parts has the hashes of an upload's parts. It holds only what a parsed form
 // keeps, so that it is the same whether or not outer middleware has parsed one.
-type parts map[partKind][]byte
+type parts struct {
+	hashes map[partKind][]byte
+	buffer []byte // shared, as a body may have thousands of tiny parts
+}
 
 // partKind names the parts whose order counts.
 type partKind struct {
@@ -112,18 +124,20 @@ func (p parts) add(kind partKind, header textproto.MIMEHeader, content io.Reader
 	}
 	hash := sha256.New()
 	hash.Write(appendHeader(nil, http.Header(header), slices.Sorted(maps.Keys(header))))
-	// The buffer is small, as a body may have thousands of tiny parts.
-	_, err := io.CopyBuffer(hash, struct{ io.Reader }{content}, make([]byte, 4<<10))
-	p[kind] = hash.Sum(p[kind])
+	_, err := io.CopyBuffer(hash, struct{ io.Reader }{content}, p.buffer)
+	p.hashes[kind] = hash.Sum(p.hashes[kind])
 	return err
 }
 
 // digest is described in docs/formats.md, and must never change.
 func (p parts) digest(query, mediaType string) string {
-	entries := make([][]byte, 0, len(p))
-	for kind, hashes := range p {
-		entry := record.AppendField(nil, kind.name)
-		entry = append(entry, map[bool]byte{true: 'v', false: 'f'}[kind.isField])
+	entries := make([][]byte, 0, len(p.hashes))
+	for kind, hashes := range p.hashes {
+		tag := byte('f')
+		if kind.isField {
+			tag = 'v'
+		}
+		entry := append(record.AppendField(nil, kind.name), tag)
 		entries = append(entries, record.AppendField(entry, hashes))
 	}
 	slices.SortFunc(entries, bytes.Compare)

@@ -136,6 +136,13 @@ func TestUploadThatOuterMiddlewareHasTakenIsRefused(t *testing.T) {
 	}
 }
 
+func TestEmptyFormThatOuterMiddlewareHasParsed(t *testing.T) {
+	s := serve(t, deduphttp.Config{}, created, before(func(r *http.Request) { r.FormValue("csrf") }))
+	assert.Equal(t, 201, s.send(encode()).status)
+	assert.True(t, s.send(encode()).replayed())
+	assertProblem(t, s.send(encode(note)), 422, "key_reused")
+}
+
 func TestMalformedUploadIsKnownByItsBytes(t *testing.T) {
 	s, u := serve(t, deduphttp.Config{}, created), encode(invoice, photo)
 	u.body = u.body[:len(u.body)-100]

@@ -65,5 +65,5 @@ func (i *Issuer) serve(w http.ResponseWriter, original *http.Request, next http.
 			return
 		}
 	}
-	web.ProblemOf(err).Write(w)
+	s.host.Fail(w, err)
 }

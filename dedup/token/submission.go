@@ -20,9 +20,12 @@ type submission struct {
 	original *http.Request
 	r        *http.Request // the handler's copy
 
-	status   int
-	timedOut bool      // an http.TimeoutHandler has answered for the handler
-	late     *web.Late // set if the handler returned without answering
+	status  int
+	timeout web.TimeoutWatch
+	late    *web.Late // set if the handler returned without answering
+	// gaveUp is set if the middleware answers for the handler. Echo would go on to
+	// add the handler's error to that answer.
+	gaveUp bool
 }
 
 // Guard implements [web.Request].
@@ -35,7 +38,7 @@ func (s *submission) Serve(ctx context.Context) web.Outcome {
 	s.place.Leave()
 	watched := &web.HandlerContext{Context: ctx}
 	s.r = s.r.WithContext(watched)
-	s.next.ServeHTTP(web.Tap(s.w, s.head, s.body), s.r)
+	s.next.ServeHTTP(web.Tap(web.Mutable(s.w, &s.gaveUp), s.head, s.body), s.r)
 	return s.outcome(watched)
 }
 
@@ -46,27 +49,36 @@ func (s *submission) head(status int) {
 		s.late.Head(status)
 	} else if s.status == 0 {
 		s.status = status
+		s.timeout.Head(status)
 	}
 }
 
-func (s *submission) body([]byte) { s.timedOut = s.timedOut || web.TimedOut(s.status) }
+func (s *submission) body([]byte) { s.timeout.Body(s.status) }
 
 // outcome judges a handler that has returned.
 func (s *submission) outcome(ctx *web.HandlerContext) web.Outcome {
-	_, provisional := s.w.(web.GinWriter)
 	switch {
-	case s.timedOut:
+	case s.timeout.Fired():
 		// Nothing tells when the handler ends or how, so the token is used up.
 		s.complain(web.TimeoutCure)
 	case s.status == 0 && !s.host.Answered() && ctx.Interrupted():
+		s.gaveUp = true
 		return web.Outcome{Err: web.ErrGaveUp}
-	case s.status == 0 || provisional:
-		s.late = &web.Late{Keep: succeeded, Result: func(web.Answer) []byte { return nil }, Forget: s.restore}
+	case s.status == 0 || s.host.Gin() != nil: // Gin's status can still be replaced.
+		s.late = &web.Late{Keep: succeeded, Result: s.useUp, Forget: s.restore}
 		return s.late.Follow(s.host, s.w, s.original)
 	case !succeeded(s.status):
 		return web.Outcome{Err: web.ErrNotKept}
 	}
 	return web.Outcome{}
+}
+
+// useUp returns the record of a used token, which is empty.
+func (s *submission) useUp(answer web.Answer) []byte {
+	if answer.Unknown {
+		s.complain(web.UnknownCure)
+	}
+	return nil
 }
 
 // restore makes the token usable again.

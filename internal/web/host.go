@@ -1,6 +1,7 @@
 package web
 
 import (
+	"errors"
 	"net/http"
 	"reflect"
 )
@@ -31,20 +32,48 @@ type Host struct {
 
 // HostOf returns the host that made w, or a writer that w wraps.
 func HostOf(w http.ResponseWriter) (host Host) {
-	for {
+	for ; w != nil; w = unwrap(w) {
 		switch writer := w.(type) {
 		case echoWriter:
 			host.echo = writer
 		case GinWriter:
 			return Host{gin: writer}
 		}
-		wrapper, ok := w.(interface{ Unwrap() http.ResponseWriter })
-		if !ok {
-			return host
-		}
-		w = wrapper.Unwrap()
 	}
+	return host
 }
+
+// unwrap returns the writer that w wraps, or nil. Many wrappers have no Unwrap, and only embed it.
+func unwrap(w http.ResponseWriter) http.ResponseWriter {
+	if wrapper, ok := w.(interface{ Unwrap() http.ResponseWriter }); ok {
+		return wrapper.Unwrap()
+	}
+	_, inner := writerField(w)
+	return inner
+}
+
+// writerField returns the exported field in which w keeps another writer, and that
+// writer. It is nil if there is none.
+func writerField(w http.ResponseWriter) (reflect.Value, http.ResponseWriter) {
+	outer := reflect.Indirect(reflect.ValueOf(w))
+	if outer.Kind() != reflect.Struct {
+		return reflect.Value{}, nil
+	}
+	for _, name := range [...]string{"ResponseWriter", "Writer"} { // The second is Echo 4's.
+		described, found := outer.Type().FieldByName(name)
+		if !found {
+			continue
+		}
+		if field, err := outer.FieldByIndexErr(described.Index); err == nil && field.CanInterface() {
+			inner, _ := field.Interface().(http.ResponseWriter)
+			return field, inner
+		}
+	}
+	return reflect.Value{}, nil
+}
+
+// Gin returns Gin's writer, or nil under another host.
+func (h Host) Gin() GinWriter { return h.gin }
 
 // AnswersLate reports whether the host may render a handler's error after the
 // middleware has returned.
@@ -56,6 +85,16 @@ func (h Host) Answered() bool {
 	return h.gin != nil && (h.gin.Written() || h.gin.Status() != http.StatusOK)
 }
 
+// Fail answers with the problem for err. If the handler gave up under Gin, its error may
+// still be rendered, and would follow a body of ours. So only a status is proposed.
+func (h Host) Fail(w http.ResponseWriter, err error) {
+	if problem := ProblemOf(err); h.gin != nil && errors.Is(err, ErrGaveUp) {
+		problem.writeHeader(w)
+	} else {
+		problem.Write(w)
+	}
+}
+
 // wrapBeneath replaces the writer that a host's own writes to, until the request
 // ends, and reports whether it could.
 //
@@ -64,25 +103,13 @@ func (h Host) Answered() bool {
 // keeps net/http's writer in an exported field, and the writers of Gin's
 // middleware embed Gin's.
 func wrapBeneath(w http.ResponseWriter, wrap func(http.ResponseWriter) http.ResponseWriter) bool {
-	outer := reflect.Indirect(reflect.ValueOf(w))
-	if outer.Kind() != reflect.Struct {
-		return false
-	}
-	field := outer.FieldByName("ResponseWriter")
-	if !field.IsValid() {
-		field = outer.FieldByName("Writer") // as Echo 4 names it
-	}
-	if !field.IsValid() {
-		return false
-	}
-	switch inner := field.Interface().(type) {
-	case GinWriter:
+	field, inner := writerField(w)
+	if _, isGins := inner.(GinWriter); isGins {
 		return wrapBeneath(inner, wrap)
-	case http.ResponseWriter:
-		if field.CanSet() && field.Type() == reflect.TypeFor[http.ResponseWriter]() {
-			field.Set(reflect.ValueOf(wrap(inner)))
-			return true
-		}
 	}
-	return false
+	if inner == nil || !field.CanSet() || field.Type() != reflect.TypeFor[http.ResponseWriter]() {
+		return false
+	}
+	field.Set(reflect.ValueOf(wrap(inner)))
+	return true
 }

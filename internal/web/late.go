@@ -28,9 +28,16 @@ type Answer struct {
 	// Partial means that Body is not the body, as it was too large, compressed on
 	// the way, or Unseen.
 	Partial bool
-	// Unseen means that the response took a way that could not be watched.
+	// Unseen means that the body took a way that could not be watched.
 	Unseen bool
+	// Unknown means that an error may have taken such a way, so nothing tells
+	// whether the handler succeeded.
+	Unknown bool
 }
+
+// UnknownCure says what is wrong with a program whose answer is Unknown.
+const UnknownCure = "a handler wrote nothing, and outer middleware hides whether it failed, so its request cannot be retried; " +
+	"render errors inside this middleware, or replace Echo's Timeout with its ContextTimeout"
 
 // Late follows a request whose handler returned without answering. That is a
 // success, unless something outside the middleware goes on to render an error.
@@ -76,9 +83,10 @@ func (l *Late) Follow(host Host, w http.ResponseWriter, r *http.Request) Outcome
 		return Outcome{Result: result, Err: err}
 	case host.gin != nil:
 		l.onlyBeneath = wrapBeneath(host.gin, l.tapBeneath)
-		l.answer = Answer{Partial: !l.onlyBeneath, Unseen: !l.onlyBeneath}
+		l.answer.Unknown = !l.onlyBeneath
 	case host.echo != nil:
 		wrapBeneath(host.echo, l.tapBeneath)
+		l.answer.Unknown = underEchoTimeout()
 	}
 	return Outcome{Late: l}
 }

@@ -40,3 +40,24 @@ func Tap(w http.ResponseWriter, head func(status int), body func([]byte)) http.R
 type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
+
+// Mutable returns w, with all its abilities, and drops what is written while *muted is set.
+func Mutable(w http.ResponseWriter, muted *bool) http.ResponseWriter {
+	return httpsnoop.Wrap(w, httpsnoop.Hooks{
+		WriteHeader: func(next httpsnoop.WriteHeaderFunc) httpsnoop.WriteHeaderFunc {
+			return func(status int) {
+				if !*muted {
+					next(status)
+				}
+			}
+		},
+		Write: func(next httpsnoop.WriteFunc) httpsnoop.WriteFunc {
+			return func(p []byte) (int, error) {
+				if *muted {
+					return len(p), nil
+				}
+				return next(p)
+			}
+		},
+	})
+}

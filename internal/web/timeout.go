@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"reflect"
 	"runtime"
+	"slices"
 )
 
 // TimeoutCure says what is wrong with an http.TimeoutHandler inside a middleware.
@@ -19,23 +20,49 @@ func RefuseTimeoutHandler(pkg string, next http.Handler) {
 	}
 }
 
-// TimedOut reports whether its caller is being given the body with which an
-// http.TimeoutHandler abandons a handler. That finds one behind a mux or other
-// middleware. A handler's own 503 takes the same way, but not through WriteString.
-func TimedOut(status int) bool {
-	if status != http.StatusServiceUnavailable {
-		return false
+// TimeoutWatch notices the answer with which an http.TimeoutHandler abandons a
+// handler. That finds one behind a mux or other middleware.
+//
+// A handler's own 503 takes the same way, but its body, even an empty one, is given to
+// Write. That of a timeout is given to WriteString, and under Gin does not come here at all.
+type TimeoutWatch struct{ fired, hasBody bool }
+
+// Head must be called from within WriteHeader.
+func (t *TimeoutWatch) Head(status int) {
+	if !t.hasBody {
+		t.fired = status == http.StatusServiceUnavailable && slices.Contains(callers(), timeoutServe)
 	}
-	callers := make([]uintptr, 64)
-	frames := runtime.CallersFrames(callers[:runtime.Callers(0, callers)])
-	for callee := ""; ; {
-		frame, more := frames.Next()
-		if callee == "io.WriteString" && frame.Function == "net/http.(*timeoutHandler).ServeHTTP" {
-			return true
-		}
-		if !more {
-			return false
-		}
-		callee = frame.Function
+}
+
+// Body must be called from within Write.
+func (t *TimeoutWatch) Body(status int) {
+	if status == http.StatusServiceUnavailable && !t.hasBody {
+		stack := callers()
+		at := slices.Index(stack, timeoutServe)
+		t.fired = at > 0 && stack[at-1] == "io.WriteString"
 	}
+	t.hasBody = true
+}
+
+// Fired reports whether the handler was abandoned.
+func (t *TimeoutWatch) Fired() bool { return t.fired }
+
+const timeoutServe = "net/http.(*timeoutHandler).ServeHTTP"
+
+// underEchoTimeout reports whether its caller was called by Echo 4's Timeout, which
+// has an error rendered on a writer that is out of reach.
+func underEchoTimeout() bool {
+	return slices.Contains(callers(), "github.com/labstack/echo/v4/middleware.echoHandlerFuncWrapper.ServeHTTP")
+}
+
+// callers returns the names of the functions on the stack, innermost first.
+func callers() (names []string) {
+	counters := make([]uintptr, 256)
+	frames := runtime.CallersFrames(counters[:runtime.Callers(0, counters)])
+	for more := true; more; {
+		var frame runtime.Frame
+		frame, more = frames.Next()
+		names = append(names, frame.Function)
+	}
+	return names
 }

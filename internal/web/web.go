@@ -41,16 +41,20 @@ func ProblemOf(err error) Problem {
 // Write sends p.
 func (p Problem) Write(w http.ResponseWriter) {
 	w.Header().Set("Content-Type", "application/problem+json")
-	w.Header().Set("Cache-Control", "no-store")
-	if p.Retry {
-		w.Header().Set("Retry-After", "1")
-	}
-	w.WriteHeader(p.Status)
+	p.writeHeader(w)
 	_ = json.NewEncoder(w).Encode(struct {
 		Type  string `json:"type"`
 		Title string `json:"title"`
 		Problem
 	}{"about:blank", http.StatusText(p.Status), p})
+}
+
+func (p Problem) writeHeader(w http.ResponseWriter) {
+	w.Header().Set("Cache-Control", "no-store")
+	if p.Retry {
+		w.Header().Set("Retry-After", "1")
+	}
+	w.WriteHeader(p.Status)
 }
 
 // Unsafe reports whether a request with method may change something.

@@ -139,6 +139,9 @@ var programs = map[string]func(middleware, *payments) http.Handler{
 		type wrapper struct{ gin.ResponseWriter }
 		return ginProgram(p, func(c *gin.Context) { c.Writer = &wrapper{c.Writer} }, adapter.Wrap(m))
 	},
+	"Gin behind a writer of net/http middleware's": func(m middleware, p *payments) http.Handler {
+		return ginProgram(p, adapter.Wrap(func(h http.Handler) http.Handler { return wrappingTheWriter(m(h)) }))
+	},
 	"Gin as a whole": func(m middleware, p *payments) http.Handler { return m(ginProgram(p)) },
 	"chi": func(m middleware, p *payments) http.Handler {
 		router := chi.NewRouter()
@@ -160,6 +163,12 @@ var programs = map[string]func(middleware, *payments) http.Handler{
 		})
 		return router
 	},
+}
+
+// wrappingTheWriter is middleware whose writer, like many, has no Unwrap.
+func wrappingTheWriter(next http.Handler) http.Handler {
+	type wrapper struct{ http.ResponseWriter }
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { next.ServeHTTP(wrapper{w}, r) })
 }
 
 type quietLog struct{}

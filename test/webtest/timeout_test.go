@@ -1,12 +1,18 @@
 package webtest
 
 import (
+	"context"
+	"encoding/json"
 	"io"
 	"net/http"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/gin-gonic/gin"
+	adapter "github.com/gwatts/gin-adapter"
+	"github.com/labstack/echo/v4"
+	middleware4 "github.com/labstack/echo/v4/middleware"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -85,17 +91,79 @@ func behindAMux(h http.Handler) http.Handler {
 
 func TestTimeoutHandlerHiddenInsideRunsNothingTwice(t *testing.T) {
 	t.Parallel()
+	for name, hide := range map[string]func(middleware, http.Handler) http.Handler{
+		"by a mux": func(m middleware, h http.Handler) http.Handler { return m(behindAMux(h)) },
+		"by Gin": func(m middleware, h http.Handler) http.Handler {
+			engine := gin.New()
+			engine.POST("/pay", adapter.Wrap(m), gin.WrapH(h))
+			return engine
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
+				p := &slowPayment{letGo: make(chan struct{}), body: receipt}
+				defer close(p.letGo)
+				s.serve(hide(m, http.TimeoutHandler(p, limit, "too slow")))
+				assert.Equal(t, "too slow", s.post().body)
+				for range 2 {
+					assert.Regexp(t, "outcome_unknown|token_used", s.post().body)
+				}
+				assert.EqualValues(t, 1, p.effects.Load())
+				assert.Contains(t, s.Log.String(), "put it outside")
+			})
+		})
+	}
+}
+
+// Echo 4's Timeout renders an error on a writer that the middleware never sees.
+func TestErrorBehindEchosTimeoutIsNotReplayedAsASuccess(t *testing.T) {
+	t.Parallel()
 	eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
-		p := &slowPayment{letGo: make(chan struct{}), body: receipt}
-		defer close(p.letGo)
-		s.serve(m(behindAMux(http.TimeoutHandler(p, limit, "too slow"))))
-		assert.Equal(t, "too slow", s.post().body)
-		for range 2 {
-			assert.Regexp(t, "outcome_unknown|token_used", s.post().body)
-		}
-		assert.EqualValues(t, 1, p.effects.Load())
-		assert.Contains(t, s.Log.String(), "put it outside")
+		e := echo.New()
+		e.Use(middleware4.TimeoutWithConfig(middleware4.TimeoutConfig{Timeout: time.Minute}), echo.WrapMiddleware(m)) //nolint:staticcheck // It is deprecated, but common.
+		e.POST("/pay", func(echo.Context) error { return echo.NewHTTPError(http.StatusPaymentRequired, complaint) })
+		s.serve(e)
+		assert.Equal(t, http.StatusPaymentRequired, s.post().status)
+		assert.Regexp(t, "outcome_unknown|token_used", s.post().body)
+		assert.Contains(t, s.Log.String(), "ContextTimeout")
 	})
+}
+
+func TestInterruptedHandlerGetsOneAnswer(t *testing.T) {
+	t.Parallel()
+	for name, program := range map[string]func(middleware) http.Handler{
+		"Echo": func(m middleware) http.Handler {
+			e := echo.New()
+			e.POST("/pay", func(c echo.Context) error {
+				<-c.Request().Context().Done()
+				return c.Request().Context().Err()
+			}, echo.WrapMiddleware(m))
+			return e
+		},
+		"Gin": func(m middleware) http.Handler {
+			return ginProgram(&payments{}, adapter.Wrap(m), func(c *gin.Context) {
+				<-c.Request.Context().Done()
+				_ = c.Error(c.Request.Context().Err())
+				c.Abort()
+			})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
+				s.serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+					ctx, cancel := context.WithTimeout(r.Context(), limit)
+					defer cancel()
+					program(m).ServeHTTP(w, r.WithContext(ctx))
+				}))
+				got := s.post()
+				assert.GreaterOrEqual(t, got.status, http.StatusBadRequest)
+				assert.True(t, json.Valid([]byte(got.body)), got.body)
+				assert.Equal(t, got, s.post(), "the key is released")
+			})
+		})
+	}
 }
 
 func TestHandlersOwn503IsNotTakenForATimeout(t *testing.T) {
