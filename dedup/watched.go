@@ -19,7 +19,7 @@ type WatchedContext struct {
 // Value implements [context.Context].
 func (c *WatchedContext) Value(key any) any {
 	value := c.Context.Value(key)
-	c.transaction.lookedUp(key, value)
+	c.transaction.lookedUp(c.Context, key, value)
 	return value
 }
 
