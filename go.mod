@@ -3,6 +3,7 @@ module github.com/watermilldedup/watermill-dedup
 go 1.26.0
 
 require (
+	al.essio.dev/pkg/shellescape v1.6.1
 	github.com/ThreeDotsLabs/watermill v1.5.3
 	github.com/ThreeDotsLabs/watermill-amqp/v2 v2.1.3
 	github.com/alecthomas/kong v1.17.0

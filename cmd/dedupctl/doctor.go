@@ -4,22 +4,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strconv"
+	"strings"
 	"sync"
-
-	amqp "github.com/rabbitmq/amqp091-go"
+	"time"
 
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
 type doctor struct {
-	Queues []string `arg:"" optional:"" name:"queue" help:"Queues to check."`
+	Queues     []rabbit.Queues `arg:"" optional:"" name:"queue" sep:"none" help:"Queues to check, with their helpers."`
+	Management string          `env:"DEDUP_MANAGEMENT" placeholder:"URL" help:"RabbitMQ's management plugin, as http://user:password@host:15672, to check policies too."`
+	Delay      []time.Duration `placeholder:"7s" help:"Your retry delays, whose wait queues must then exist."`
+	Partitions int             `placeholder:"N" help:"Your number of partitions, which must then exist."`
 }
 
 type finding struct {
-	Check string `json:"check"`
-	OK    bool   `json:"ok"`
-	Found string `json:"found"`
-	Fix   string `json:"fix,omitempty"`
+	Check   string `json:"check"`
+	OK      bool   `json:"ok"`
+	Skipped bool   `json:"skipped,omitempty"`
+	Found   string `json:"found"`
+	Fix     string `json:"fix,omitempty"`
+	Command string `json:"command,omitempty"` // It carries out Fix, in a POSIX shell.
 }
 
 // report collects findings, from several goroutines.
@@ -29,13 +36,23 @@ type report struct {
 	findings []finding
 }
 
+func (r *report) add(f finding) {
+	f.Found = redact(f.Found, r.urls)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.findings = append(r.findings, f)
+}
+
 func (r *report) check(what string, ok bool, found, fix string) {
 	if ok {
 		fix = ""
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.findings = append(r.findings, finding{what, ok, redact(found, r.urls), fix})
+	r.add(finding{Check: what, OK: ok, Found: found, Fix: fix})
+}
+
+// skip records that something could not be looked at, which is no fault.
+func (r *report) skip(what, why string) {
+	r.add(finding{Check: what, OK: true, Skipped: true, Found: why})
 }
 
 // attempt records whether something worked, and returns that.
@@ -48,11 +65,30 @@ func (r *report) attempt(what string, err error, fix string) bool {
 	return err == nil
 }
 
-func (c *doctor) Run(a *app) error {
-	if a.AMQP == "" && (a.Store == "" || len(c.Queues) > 0) {
+func (c *doctor) validate(a *app) error {
+	tooLong := func(q rabbit.Queues) bool { return len(q.Suspect()) > rabbit.MaxName }
+	switch {
+	case a.AMQP == "" && (a.Store == "" || len(c.Queues) > 0):
 		return exit(exitUsage, "doctor needs --store, --amqp or both; queues need --amqp")
+	case slices.Contains(c.Queues, "") || slices.ContainsFunc(c.Queues, tooLong):
+		return exit(exitUsage, "a queue's name cannot be empty, or too long for its helpers' names to fit %d bytes", rabbit.MaxName)
+	case slices.ContainsFunc(c.Delay, func(d time.Duration) bool { return d <= 0 }):
+		return exit(exitUsage, "--delay must be above zero")
+	case c.Partitions < 0 || c.Partitions > rabbit.MaxPartitions:
+		return exit(exitUsage, "--partitions must be from 0 to %d", rabbit.MaxPartitions)
 	}
-	r := &report{urls: []string{a.Store, a.AMQP}}
+	return nil
+}
+
+func (c *doctor) Run(a *app) error {
+	if err := c.validate(a); err != nil {
+		return err
+	}
+	api, err := parseManagement(c.Management)
+	if err != nil {
+		return err
+	}
+	r := &report{urls: []string{a.Store, a.AMQP, c.Management}}
 	if a.Store != "" {
 		server, err := a.openStore()
 		if err != nil {
@@ -68,47 +104,45 @@ func (c *doctor) Run(a *app) error {
 		if err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(a.ctx, serverTimeout)
-		defer cancel()
-		c.checkBroker(ctx, dialer, r)
+		c.checkBroker(a.ctx, dialer, api, r)
 	}
+	if a.ctx.Err() != nil {
+		return exit(exitFailed, "interrupted")
+	}
+	return r.print(a)
+}
 
+func (r *report) print(a *app) error {
 	var rows [][]string
 	var result error
 	for _, f := range r.findings {
-		if f.OK {
+		switch {
+		case f.Skipped:
+			rows = append(rows, []string{"skip", f.Check, f.Found})
+		case f.OK:
 			rows = append(rows, []string{"ok", f.Check, f.Found})
-		} else {
-			rows, result = append(rows, []string{"MEND", f.Check, f.Found}, []string{"", "", "→ " + f.Fix}), exit(exitNo, "")
+		default:
+			rows = append(rows, []string{"MEND", f.Check, f.Found}, []string{"", "", "→ " + f.Fix})
+			result = exit(exitNo, "")
 		}
 	}
-	return errors.Join(a.print(r.findings, rows...), result)
-}
-
-func (c *doctor) checkBroker(ctx context.Context, dialer *rabbit.Dialer, r *report) {
-	conn, err := dialer.Dial(ctx)
-	if !r.attempt("RabbitMQ connection", err, "Check --amqp: the address, the virtual host, the user and the password.") {
-		return
+	if err := a.print(r.findings, rows...); err != nil || a.JSON {
+		return errors.Join(err, result)
 	}
-	defer conn.Shut()
-	version := rabbit.Text(conn.Properties["version"])
-	r.check("RabbitMQ version", atLeast(version, 3, 10), version, "Upgrade to RabbitMQ 3.10 or later.")
-
-	look := func(name string) (q amqp.Queue, ok bool) {
-		err := conn.WithChannel(ctx, func(ch *amqp.Channel) (err error) {
-			q, err = ch.QueueDeclarePassive(name, true, false, false, false, nil)
+	// Commands stand below the table, which would double their backslashes.
+	for _, f := range r.findings {
+		command := f.Command
+		if command == "" {
+			continue
+		}
+		if strings.ContainsFunc(command, func(r rune) bool { return !strconv.IsPrint(r) }) {
+			command = "# The command has characters that a terminal would act on. Take it from --json."
+		}
+		if _, err := fmt.Fprintf(a.out, "\n# To mend %s:\n%s\n", escape(f.Check), command); err != nil {
 			return err
-		})
-		return q, err == nil || r.attempt("queue "+name, err, "Check its name. A consumer declares it when it starts.")
-	}
-	for _, name := range c.Queues {
-		if q, ok := look(name); ok {
-			r.check("queue "+name, q.Consumers > 0, fmt.Sprintf("%d consumers, %d messages ready", q.Consumers, q.Messages), "Start a consumer.")
-		}
-		if q, ok := look(rabbit.Queues(name).Dead()); ok {
-			r.check("queue "+q.Name, q.Messages == 0, fmt.Sprintf("%d parked", q.Messages), "See why with dedupctl dead list, mend the cause, and replay them.")
 		}
 	}
+	return result
 }
 
 func atLeast(version string, major, minor int) bool {

@@ -97,7 +97,12 @@ func (b *redisBackend) check(ctx context.Context, r *report) {
 		if info["cluster_enabled"] == "1" {
 			_, isCluster := b.UniversalClient.(*redis.ClusterClient)
 			r.check(name+" topology", isCluster, "a node of a cluster", "Use a redis+cluster:// URL, and a cluster client in the service.")
+			if !isCluster {
+				return nil // Most keys belong to other nodes.
+			}
 		}
+		r.check(name+" role", info["role"] != "slave", info["role"], usePrimary)
+		b.checkWrites(ctx, server, name, r)
 		return nil
 	})
 	r.attempt("Redis connection", err, reach)

@@ -155,9 +155,8 @@ func (b *sqlBackend) check(ctx context.Context, r *report) {
 	}
 	found := false
 	for _, table := range append(outboxdb.Definitions(string(b.dialect)), tables...) {
-		if _, err := b.open(ctx, table); !errors.Is(err, sqldb.ErrNoSchema) {
+		if b.checkTable(ctx, table, r) {
 			found = true
-			r.attempt("schema of "+b.names.Bare(table.Base), err, "Use the release of dedupctl, and of the service, that matches the schema.")
 		}
 	}
 	if !found {

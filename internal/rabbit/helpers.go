@@ -2,6 +2,7 @@ package rabbit
 
 import (
 	"math"
+	"regexp"
 	"strings"
 	"time"
 
@@ -35,6 +36,16 @@ func quorum(target string) amqp.Table {
 		"x-queue-type": "quorum", "x-dead-letter-exchange": "", "x-dead-letter-routing-key": target,
 		"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish",
 	}
+}
+
+// IsHelper reports whether name is that of one of q's helpers.
+func (q Queues) IsHelper(name string) bool {
+	return name == q.Dead() || strings.HasPrefix(name, q.own())
+}
+
+// HelperPattern returns a regular expression, without anchors, for the names of q's helpers.
+func (q Queues) HelperPattern() string {
+	return regexp.QuoteMeta(q.Dead()) + "|" + regexp.QuoteMeta(q.own()) + ".*"
 }
 
 // DelayOf returns the delay of one of q's wait queues, or zero for any other name.
