@@ -42,6 +42,10 @@ type Config struct {
 	// MaxEventSize is the most bytes in an event's payload and metadata. Default
 	// 15 MiB, which fits the default limits of MariaDB and RabbitMQ.
 	MaxEventSize int
+	// MaxMetadataSize is the most bytes in an event's metadata, where each entry
+	// counts six more than its name and value. Default 120 KiB, which fits the
+	// headers that RabbitMQ takes by default.
+	MaxMetadataSize int
 
 	// PollInterval is how often a relay looks for new events. Default 50 ms.
 	PollInterval time.Duration

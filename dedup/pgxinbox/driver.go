@@ -102,7 +102,7 @@ func (t *ownTx) Commit() error {
 		return context.Cause(t.ctx)
 	}
 	if err := t.user.Commit(t.unwatched); err != nil {
-		return cmp.Or(context.Cause(t.ctx), err)
+		return cmp.Or(context.Cause(t.ctx), sqlpgx.Translate(err))
 	}
 	return nil
 }

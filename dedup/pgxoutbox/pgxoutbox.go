@@ -13,6 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/watermilldedup/watermill-dedup/dedup/outbox"
 	"github.com/watermilldedup/watermill-dedup/dedup/sqlstore"
@@ -26,10 +27,12 @@ var ErrInvalid = outbox.ErrInvalid
 // Config sets up an [Outbox]. Every field is optional, and has the meaning and
 // the default that it has in [outbox.Config].
 type Config struct {
-	Schema       string
-	TablePrefix  string
-	NoCreate     bool
-	MaxEventSize int
+	Schema      string
+	TablePrefix string
+	NoCreate    bool
+
+	MaxEventSize    int
+	MaxMetadataSize int
 
 	PollInterval   time.Duration
 	Lease          time.Duration
@@ -40,7 +43,8 @@ type Config struct {
 
 func (c Config) core() relay.Config {
 	return relay.Config{
-		Dialect: sqlstore.Postgres, Schema: c.Schema, TablePrefix: c.TablePrefix, NoCreate: c.NoCreate, MaxEventSize: c.MaxEventSize,
+		Dialect: sqlstore.Postgres, Schema: c.Schema, TablePrefix: c.TablePrefix, NoCreate: c.NoCreate,
+		MaxEventSize: c.MaxEventSize, MaxMetadataSize: c.MaxMetadataSize,
 		PollInterval: c.PollInterval, Lease: c.Lease, PublishTimeout: c.PublishTimeout, MaxRetryDelay: c.MaxRetryDelay, Logger: c.Logger,
 	}
 }
@@ -48,22 +52,28 @@ func (c Config) core() relay.Config {
 // Outbox holds events until they are published. It is safe for concurrent use.
 type Outbox struct {
 	core *relay.Outbox
-	db   *sql.DB // It is a view of the pool.
+	pool *pgxpool.Pool // It is the Outbox's own.
+	db   *sql.DB       // It is a view of pool.
 }
 
 // New checks the schema, creating it if need be. Any number of processes may do
 // so at once. ctx covers only this call.
+//
+// The Outbox opens up to five connections of its own, with pool's settings, so
+// that handlers which fill pool do not hold up the relay.
 func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Outbox, error) {
-	db, err := sqlpgx.DB(pool)
+	own, err := sqlpgx.PoolLike(ctx, pool, relay.MaxConnections)
 	if err != nil {
 		return nil, fmt.Errorf("outbox: %w", err)
 	}
+	db := stdlib.OpenDBFromPool(own)
 	core, err := relay.Open(ctx, db, config.core())
 	if err != nil {
 		_ = db.Close()
+		own.Close()
 		return nil, err
 	}
-	return &Outbox{core, db}, nil
+	return &Outbox{core, own, db}, nil
 }
 
 // Schema returns the SQL that creates the Outbox's tables.
@@ -95,8 +105,9 @@ func (o *Outbox) Backlog(ctx context.Context) (events int64, age time.Duration, 
 	return o.core.Backlog(ctx)
 }
 
-// Close frees what New took, and leaves the pool open. End any Relay first.
+// Close frees what New took, and leaves the caller's pool open. End any Relay first.
 func (o *Outbox) Close() error {
+	defer o.pool.Close()
 	o.core.Close()
 	return o.db.Close()
 }

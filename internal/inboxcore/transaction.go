@@ -75,6 +75,10 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	}
 	if err != nil {
 		tx.End(err) // Finding out needs a connection, and there may be only one.
+		if endedByWork(ctx, err) {
+			_ = m.finish(ctx, m.table.Write, fresh) // The read below tells whether this worked.
+			err = fmt.Errorf("your function ended the transaction; leave Commit and Rollback, deferred ones too, to the inbox: %w", err)
+		}
 		if !m.committedAfterAll(ctx, fresh, err) {
 			return fmt.Errorf("inbox: commit: %w", err)
 		}
@@ -83,15 +87,17 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	return nil
 }
 
+// endedByWork reports whether err shows that the user's function called Commit or Rollback.
+func endedByWork(ctx context.Context, err error) bool {
+	return errors.Is(err, sql.ErrTxDone) && ctx.Err() == nil
+}
+
 // committedAfterAll reports whether work that succeeded was committed in spite of
 // err: its reply may have been lost, or the handler may have committed by itself.
 // If that cannot be found out, the next try does so.
 func (m *marking) committedAfterAll(ctx context.Context, fresh []*unit, err error) bool {
 	if sqldb.Conflict(err) {
 		return false
-	}
-	if errors.Is(err, sql.ErrTxDone) && ctx.Err() == nil {
-		_ = m.finish(ctx, m.table.Write, fresh) // The read below tells whether this worked.
 	}
 	ctx, cancel := detached(ctx)
 	defer cancel()

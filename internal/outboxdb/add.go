@@ -24,12 +24,18 @@ var (
 	ErrCorrupt = errors.New("its row is corrupt")
 )
 
+// entryOverhead is what AMQP adds to the name and value of each metadata entry.
+const entryOverhead = 6
+
+// Limits is the most bytes in an event, and in its metadata alone.
+type Limits struct{ Event, Metadata int }
+
 // Add inserts events through tx. It checks them all before it writes any.
-func (t *Tables) Add(ctx context.Context, tx sqldb.Session, topic string, events []*message.Message, maxSize int) error {
+func (t *Tables) Add(ctx context.Context, tx sqldb.Session, topic string, events []*message.Message, limits Limits) error {
 	entries := make([]Entry, len(events))
 	for i, event := range events {
 		var err error
-		entries[i].Size, err = prepare(topic, event, maxSize)
+		entries[i].Size, err = prepare(topic, event, limits)
 		if err != nil {
 			return dedup.Permanent(fmt.Errorf("event %d of %d: %w: %w", i+1, len(events), ErrInvalid, err))
 		}
@@ -46,7 +52,7 @@ func (t *Tables) Add(ctx context.Context, tx sqldb.Session, topic string, events
 }
 
 // prepare gives event an ID and its context's delay, and returns its size.
-func prepare(topic string, event *message.Message, maxSize int) (int64, error) {
+func prepare(topic string, event *message.Message, limits Limits) (int64, error) {
 	switch {
 	case event == nil:
 		return 0, errors.New("it is nil")
@@ -58,12 +64,16 @@ func prepare(topic string, event *message.Message, maxSize int) (int64, error) {
 		event.UUID = uuid.Must(uuid.NewV7()).String()
 	}
 	delayed.Stamp(event)
-	size := len(event.Payload)
+	metadata := 0
 	for name, value := range event.Metadata {
-		size += len(name) + len(value)
+		metadata += len(name) + len(value)
 	}
-	if size > maxSize {
-		return 0, fmt.Errorf("its payload and metadata have %d bytes, and Config.MaxEventSize is %d", size, maxSize)
+	if headers := metadata + entryOverhead*len(event.Metadata); headers > limits.Metadata {
+		return 0, fmt.Errorf("its metadata has %d bytes, and Config.MaxMetadataSize is %d", headers, limits.Metadata)
+	}
+	size := len(event.Payload) + metadata
+	if size > limits.Event {
+		return 0, fmt.Errorf("its payload and metadata have %d bytes, and Config.MaxEventSize is %d", size, limits.Event)
 	}
 	return int64(size), nil
 }

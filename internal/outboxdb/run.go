@@ -31,7 +31,7 @@ func (t *Tables) write(ctx context.Context, q *sqldb.Query) error {
 // between a write and its COMMIT would keep a lease's row locked, and so its
 // topic blocked, for as long as its connection lasted.
 func (t *Tables) alone(ctx context.Context, run statement) error {
-	return retried(ctx, func(ctx context.Context) (err error) {
+	return t.retried(ctx, func(ctx context.Context) (err error) {
 		conn, autocommit, err := t.connect(ctx)
 		if err != nil {
 			return err
@@ -87,7 +87,7 @@ func (t *Tables) readCommitted(ctx context.Context, run statement) error {
 	if !t.innoDB {
 		return t.alone(ctx, run)
 	}
-	return retried(ctx, func(ctx context.Context) error {
+	return t.retried(ctx, func(ctx context.Context) error {
 		tx, err := t.handle.Start(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 		if err != nil {
 			return err
@@ -98,8 +98,21 @@ func (t *Tables) readCommitted(ctx context.Context, run statement) error {
 }
 
 // retried calls try, and again after a deadlock, for at most statementTimeout.
-func retried(ctx context.Context, try func(context.Context) error) error {
+func (t *Tables) retried(ctx context.Context, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
+	defer time.AfterFunc(time.Second, t.warnOfAFullPool).Stop()
 	return sqldb.Retry(ctx, func() error { return try(ctx) })
+}
+
+// warnOfAFullPool names a cause of delay that gives no error of its own.
+func (t *Tables) warnOfAFullPool() {
+	pool := t.handle.DB.Stats()
+	if pool.MaxOpenConnections == 0 || pool.InUse < pool.MaxOpenConnections {
+		return
+	}
+	t.fullPoolWarnings.Do(func() {
+		t.log.Warn("dedup: the outbox is waiting, and its pool has no free connection; give outbox.New a *sql.DB that handlers do not share",
+			"connections", pool.MaxOpenConnections)
+	})
 }

@@ -5,9 +5,14 @@ package outboxdb
 import (
 	"context"
 	"database/sql"
+	"log/slog"
 	"slices"
+	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/watermilldedup/watermill-dedup/internal/sqldb"
+	"github.com/watermilldedup/watermill-dedup/internal/usercode"
 )
 
 // The tables are described in docs/formats.md.
@@ -66,6 +71,9 @@ type Tables struct {
 	innoDB  bool
 
 	events, leases, topicIndex string // These are names, ready to stand in a statement.
+
+	log              *slog.Logger
+	fullPoolWarnings rate.Sometimes
 }
 
 // Open checks both tables, creating them unless options forbid it.
@@ -83,6 +91,7 @@ func Open(ctx context.Context, db *sql.DB, options sqldb.Options) (*Tables, erro
 	return &Tables{
 		handle: events, dialect: events.Dialect, innoDB: events.Kind == "mysql",
 		events: events.Name, leases: leases.Name, topicIndex: options.Names.Bare(table.Base) + "_topic",
+		log: usercode.Logger(options.Logger), fullPoolWarnings: rate.Sometimes{Interval: time.Minute},
 	}, nil
 }
 

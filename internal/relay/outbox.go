@@ -22,7 +22,7 @@ type Config struct {
 	Dialect                                            sqlstore.Dialect
 	Schema, TablePrefix                                string
 	NoCreate                                           bool
-	MaxEventSize                                       int
+	MaxEventSize, MaxMetadataSize                      int
 	PollInterval, Lease, PublishTimeout, MaxRetryDelay time.Duration
 	Logger                                             *slog.Logger
 }
@@ -42,6 +42,7 @@ type Outbox struct {
 // Open fills in config's defaults, checks it, and opens the tables.
 func Open(ctx context.Context, db *sql.DB, config Config) (*Outbox, error) {
 	config.MaxEventSize = cmp.Or(config.MaxEventSize, 15<<20)
+	config.MaxMetadataSize = cmp.Or(config.MaxMetadataSize, 120<<10)
 	config.PollInterval = cmp.Or(config.PollInterval, 50*time.Millisecond)
 	config.Lease = cmp.Or(config.Lease, 5*time.Second)
 	config.PublishTimeout = cmp.Or(config.PublishTimeout, time.Minute)
@@ -50,12 +51,14 @@ func Open(ctx context.Context, db *sql.DB, config Config) (*Outbox, error) {
 	switch {
 	case config.MaxEventSize < 0 || config.MaxEventSize > 256<<20:
 		return nil, errors.New("outbox: Config.MaxEventSize must be from 1 byte to 256 MiB")
+	case config.MaxMetadataSize < 0:
+		return nil, errors.New("outbox: Config.MaxMetadataSize must not be negative")
 	case min(config.PollInterval, config.PublishTimeout, config.MaxRetryDelay) < time.Millisecond:
 		return nil, errors.New("outbox: Config.PollInterval, Config.PublishTimeout and Config.MaxRetryDelay must be at least 1ms")
 	case config.Lease < 500*time.Millisecond:
 		return nil, fmt.Errorf("outbox: Config.Lease is %v; it must be at least 500ms", config.Lease)
 	}
-	tables, err := outboxdb.Open(ctx, db, sqldb.Options{Dialect: string(config.Dialect), Names: config.names(), NoCreate: config.NoCreate})
+	tables, err := outboxdb.Open(ctx, db, sqldb.Options{Dialect: string(config.Dialect), Names: config.names(), NoCreate: config.NoCreate, Logger: config.Logger})
 	if err != nil {
 		return nil, fmt.Errorf("outbox: %w", err)
 	}
@@ -67,7 +70,8 @@ var ErrNoTransaction = errors.New("outbox: the transaction is nil")
 
 // Add writes events in tx.
 func (o *Outbox) Add(ctx context.Context, tx sqldb.Session, topic string, events []*message.Message) error {
-	if err := o.tables.Add(ctx, tx, topic, events, o.config.MaxEventSize); err != nil {
+	limits := outboxdb.Limits{Event: o.config.MaxEventSize, Metadata: o.config.MaxMetadataSize}
+	if err := o.tables.Add(ctx, tx, topic, events, limits); err != nil {
 		return fmt.Errorf("outbox: topic %.80q: %w", topic, err)
 	}
 	return nil

@@ -32,6 +32,8 @@ const (
 	maxRetries = 32
 	// maxStatements is how many connections the turns use between them.
 	maxStatements = 4
+	// MaxConnections is those and the one by which a relay finds and leases topics.
+	MaxConnections = maxStatements + 1
 	// dueInterval is the least time between searches for due retries while those
 	// keep failing. It bounds the load, and the log, of thousands of failing topics.
 	dueInterval = 250 * time.Millisecond

@@ -57,6 +57,7 @@ func (t *turn) run(ctx context.Context, stopping <-chan struct{}) error {
 	})
 	t.more = len(pending) == limit
 
+	suspects := 0 // This many of the pending events were in a batch that failed.
 	for began := time.Now(); err == nil && len(pending) > 0; {
 		if closed(stopping) || time.Since(began) > turnLength {
 			t.more = true
@@ -67,13 +68,16 @@ func (t *turn) run(ctx context.Context, stopping <-chan struct{}) error {
 		switch {
 		case err == nil:
 			pending = pending[len(batch):]
-			size = batchGrowth * len(batch)
+			suspects -= len(batch)
+			if suspects <= 0 {
+				size = batchGrowth * len(batch)
+			}
 			t.failures = 0
 		case len(batch) > 1 && (errors.As(err, new(refusal)) || errors.Is(err, outboxdb.ErrCorrupt)):
-			// A publisher does not say which event failed. Starting again from one
-			// lets those ahead of it leave, and ends with that event alone.
-			t.relay.Logger.Warn("dedup: the outbox cannot publish a batch, and will try its events in smaller ones", "topic", t.topic, "error", err)
-			size, err = 1, nil
+			// A publisher does not say which event failed. Sending them one at a time
+			// lets those ahead of it leave, and repeats none of those behind it.
+			t.relay.Logger.Warn("dedup: the outbox cannot publish a batch, and will try its events one at a time", "topic", t.topic, "error", err)
+			size, suspects, err = 1, len(batch), nil
 		}
 	}
 	if errors.Is(err, errGone) || ctx.Err() != nil {

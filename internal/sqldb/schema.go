@@ -113,7 +113,7 @@ func (t Table) check(ctx context.Context, db *sql.DB, d *Dialect, names Names) (
 	case err != nil:
 		return "", fmt.Errorf("table %s %w: %w", name, ErrNoSchema, err)
 	case version == 0:
-		return "", fmt.Errorf("table %s %w", name, ErrNoSchema)
+		return "", fmt.Errorf("table %s %w: %s has no row with its version, as after a dump without data", name, ErrNoSchema, names.qualified(d, versions))
 	case version != t.Version:
 		return "", fmt.Errorf("table %s %w: it is %d, and this release knows %d; upgrade the program", name, ErrOtherVersion, version, t.Version)
 	}

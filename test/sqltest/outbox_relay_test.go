@@ -129,6 +129,26 @@ func TestOutboxFailingEventHoldsUpOnlyThoseBehindIt(t *testing.T) {
 	}, testdb.Plain)
 }
 
+// A broker takes every event of a batch but the one that it cannot route.
+func TestOutboxRefusedBatchRepeatsEachEventOnce(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, db *sql.DB) {
+		box := newOutbox(t, d, db, outbox.Config{})
+		var arrivals testenv.Ledger
+		box.commit("topic", numberedEvents("e", 6)...)
+		startRelay(t, box, &eventSink{before: func(_ string, batch []*message.Message) (err error) {
+			for _, id := range eventIDs(batch) {
+				arrivals.Add(id)
+				if id == "e3" {
+					err = errors.New("no queue took it")
+				}
+			}
+			return err
+		}})
+		testenv.AwaitCount(t, "reports", 1, func() int { return strings.Count(box.log.String(), "event=e3 failures=2") })
+		assert.Equal(t, []int{2, 1}, []int{arrivals.Count("e2"), arrivals.Count("e4")})
+	}, postgresOnly)
+}
+
 func TestOutboxKeepsACorruptRow(t *testing.T) {
 	t.Parallel()
 	d, db := testdb.Plain["PostgreSQL"].Create(t)

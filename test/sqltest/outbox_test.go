@@ -79,6 +79,7 @@ func TestOutboxRefusesBadEventsAndSettings(t *testing.T) {
 	box.transact(func(tx *sql.Tx) error {
 		for cause, event := range map[string]*message.Message{
 			"it is nil": nil, "its ID has 256": {UUID: long}, "have 101 bytes": {Payload: make([]byte, 99), Metadata: message.Metadata{"k": "v"}},
+			"MaxMetadataSize is 122880": {Metadata: message.Metadata{"k": strings.Repeat("v", 120<<10)}},
 		} {
 			err := box.Add(t.Context(), tx, "topic", message.NewMessage("good", nil), event)
 			assert.ErrorIs(t, err, outbox.ErrInvalid)
@@ -94,7 +95,7 @@ func TestOutboxRefusesBadEventsAndSettings(t *testing.T) {
 
 	for cause, config := range map[string]outbox.Config{
 		"dialect": {}, "Lease": {Lease: 5}, "PollInterval": {PollInterval: -1}, "MaxEventSize": {MaxEventSize: -1},
-		"prefix": {Dialect: d.Dialect, TablePrefix: "a b"},
+		"MaxMetadataSize": {MaxMetadataSize: -1}, "prefix": {Dialect: d.Dialect, TablePrefix: "a b"},
 	} {
 		_, err := outbox.New(t.Context(), db, config)
 		assert.ErrorContains(t, err, cause)
