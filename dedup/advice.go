@@ -20,6 +20,8 @@ const (
 		"add the Guard's Park middleware"
 	adviceRelay advice = "dedup: a message that was poisoned on another topic was skipped as a duplicate; " +
 		"if this handler reads a poison topic, or passes requeued messages on, leave the Guard off it, or they are lost"
+	advicePool advice = "dedup: the store did not answer for a message of watermill-sql's; if the two share a pool, " +
+		"each subscription holds a connection while its message is handled, so give the pool more than there are subscriptions"
 	adviceManualAck advice = "dedup: NATS took a message back before it was handled; " +
 		"it is lost unless the subscriber's SubscribeOptions include nats.ManualAck()"
 )

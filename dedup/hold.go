@@ -34,6 +34,9 @@ func (p *Pass) hold(err error) {
 		}
 		p.advise(advicePark, err)
 	}
+	if errors.Is(err, ErrUnavailable) && fromSQL(p.wait.ctx) {
+		p.advise(advicePool, err)
+	}
 	from, length := p.holdFor(err)
 	if fromNATS(p.wait.ctx) {
 		length = min(length, natsMaxHold-from.Sub(p.wait.began))

@@ -95,6 +95,7 @@ func TestDeliveriesPastTheirDeadlineDoNotPileUp(t *testing.T) {
 		time.Sleep(time.Hour)
 		assert.Equal(t, 1, r.ledger.Count("a"))
 		assert.Greater(t, subscriber.timeouts.Load(), int64(100))
+		assert.Contains(t, r.Log.String(), "share a pool")
 	})
 }
 

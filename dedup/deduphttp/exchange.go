@@ -110,7 +110,7 @@ func (x *exchange) unknown(cure string) []byte {
 }
 
 const bypassCure = "a response did not go through this middleware's writer, so a retry gets 410 in place of a replay; " +
-	"use an adapter that gives that writer to the handlers"
+	"use an adapter that gives that writer to the handlers, and render responses inside this middleware"
 
 // follow leaves the answer to whatever is outside the middleware.
 func (x *exchange) follow() web.Outcome {

@@ -20,25 +20,6 @@ const (
 // ErrNotKept releases the key of a request whose status counts as a failure.
 var ErrNotKept = errors.New("the response's status is a failure")
 
-// Answer is a response that was given after the middleware had returned.
-type Answer struct {
-	Status int // 0 if there was none
-	Header http.Header
-	Body   []byte
-	// Partial means that Body is not the body, as it was too large, compressed on
-	// the way, or Unseen.
-	Partial bool
-	// Unseen means that the body took a way that could not be watched.
-	Unseen bool
-	// Unknown means that an error may have taken such a way, so nothing tells
-	// whether the handler succeeded.
-	Unknown bool
-}
-
-// UnknownCure says what is wrong with a program whose answer is Unknown.
-const UnknownCure = "a handler wrote nothing, and outer middleware hides whether it failed, so its request cannot be retried; " +
-	"render errors inside this middleware, or replace Echo's Timeout with its ContextTimeout"
-
 // Late follows a request whose handler returned without answering. That is a
 // success, unless something outside the middleware goes on to render an error.
 type Late struct {
@@ -54,7 +35,8 @@ type Late struct {
 	request     context.Context
 	header      http.Header     // of the middleware's writer
 	onlyBeneath bool            // a status on the middleware's writer is only a proposal
-	failed      chan struct{}   // closed by a status that is not kept
+	before      http.Header     // that header, as the handler left it
+	decided     chan struct{}   // closed by a status that is not kept, or that no body follows
 	ended       <-chan struct{} // closed once the store has been told; nil if nobody waited
 
 	mu      sync.Mutex
@@ -74,7 +56,10 @@ const (
 // Follow starts to watch a request. The middleware's own writer must from now on
 // report to [Late.Head] and [Late.Body].
 func (l *Late) Follow(host Host, w http.ResponseWriter, r *http.Request) Outcome {
-	l.request, l.header, l.failed = r.Context(), w.Header(), make(chan struct{})
+	l.request = r.Context()
+	l.header = w.Header()
+	l.before = l.header.Clone()
+	l.decided = make(chan struct{})
 	switch {
 	case host.gin != nil && host.gin.Written():
 		unseen := host.gin.Size() > 0
@@ -122,8 +107,8 @@ func (l *Late) head(from source, status int) {
 			<-l.ended
 		}
 		l.Forget()
-	case !l.Keep(status):
-		close(l.failed)
+	case !settled && (status == http.StatusNoContent || !l.Keep(status)):
+		close(l.decided)
 		<-l.ended
 	}
 }
@@ -135,23 +120,23 @@ func (l *Late) body(from source, p []byte) {
 	if a.Status == 0 || from != l.source || l.settled {
 		return
 	}
-	a.Partial = a.Partial || len(a.Body)+len(p) > l.MaxBody || a.Header.Get("Content-Encoding") != ""
+	a.Partial = a.Partial || len(a.Body)+len(p) > l.MaxBody
 	if !a.Partial {
 		a.Body = append(a.Body, p...)
 	}
 }
 
-// await returns when the request has failed, or is over.
+// await returns when the answer is decided, or the request is over.
 func (l *Late) await() {
 	if l.request.Value(http.ServerContextKey) != nil { // Only a server ends the context.
 		select {
-		case <-l.failed:
+		case <-l.decided:
 		case <-l.request.Done():
 		case <-time.After(maxLate):
 		}
 	}
 	select {
-	case <-l.failed:
+	case <-l.decided:
 	case <-time.After(grace):
 	}
 }
@@ -166,5 +151,6 @@ func (l *Late) settle() ([]byte, error) {
 	if !l.Keep(max(answer.Status, http.StatusOK)) {
 		return nil, ErrNotKept
 	}
+	answer.decompress(l.before, l.MaxBody)
 	return l.Result(answer), nil
 }

@@ -3,6 +3,7 @@
 package web
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -28,6 +29,9 @@ func ProblemOf(err error) Problem {
 	switch {
 	case errors.Is(err, ErrGaveUp):
 		return Problem{http.StatusServiceUnavailable, "interrupted", "The request was not finished. Send it again unchanged.", true}
+	case errors.Is(err, dedup.ErrBusy) && errors.Is(err, context.DeadlineExceeded):
+		// The server's own timeout cut the wait short, and clients would give up at a 409.
+		return Problem{http.StatusServiceUnavailable, "in_progress", "The first request is still being processed.", true}
 	case errors.Is(err, dedup.ErrBusy):
 		return Problem{http.StatusConflict, "in_progress", "The first request is still being processed.", true}
 	case errors.Is(err, dedup.ErrConflict):

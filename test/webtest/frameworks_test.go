@@ -1,6 +1,7 @@
 package webtest
 
 import (
+	"compress/gzip"
 	"context"
 	"errors"
 	"io"
@@ -356,6 +357,37 @@ func TestLateErrorIsReplayedIfItsStatusIsKept(t *testing.T) {
 			assert.Equal(t, first.again(), s.post())
 		})
 	}
+}
+
+// compressing is a Gin writer that sends a gzip stream even for an empty body.
+type compressing struct {
+	gin.ResponseWriter
+	stream *gzip.Writer
+}
+
+func (w compressing) Write(p []byte) (int, error) { return w.stream.Write(p) }
+
+func TestGinStatusIsReplayedBehindCompression(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.serve(ginProgram(&payments{first: accepts}, func(c *gin.Context) {
+		stream := gzip.NewWriter(c.Writer)
+		defer stream.Close()
+		c.Header("Content-Encoding", "gzip")
+		c.Writer = compressing{c.Writer, stream}
+		c.Next()
+	}, adapter.Wrap(s.keys(deduphttp.Config{Wait: time.Minute}))))
+	first := s.post()
+	assert.Equal(t, answer{status: http.StatusAccepted}, first)
+	assert.Equal(t, first.again(), s.post())
+}
+
+func TestGinsNoContentIsStoredBeforeItIsSent(t *testing.T) {
+	t.Parallel()
+	s, engine := newSite(t), gin.New()
+	engine.POST("/pay", adapter.Wrap(s.keys(deduphttp.Config{Wait: dedup.NoWait})), func(c *gin.Context) { c.Status(http.StatusNoContent) })
+	s.serve(engine)
+	assert.Equal(t, s.post().again(), s.post())
 }
 
 // This adapter is often written by hand. The handlers never see the middleware's writer.

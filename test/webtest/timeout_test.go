@@ -130,6 +130,27 @@ func TestErrorBehindEchosTimeoutIsNotReplayedAsASuccess(t *testing.T) {
 	})
 }
 
+func withDeadline(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), limit)
+		defer cancel()
+		next.ServeHTTP(w, r.WithContext(ctx))
+	})
+}
+
+// Clients try again after a 503, and give up at a 409.
+func TestWaitThatADeadlineEndsCanBeRetried(t *testing.T) {
+	t.Parallel()
+	s, p := newSite(t), &slowPayment{letGo: make(chan struct{}), body: receipt}
+	s.serve(withDeadline(s.keys(deduphttp.Config{Wait: time.Minute})(p)))
+	first := make(chan answer)
+	go func() { first <- s.post() }()
+	s.Events.Await(t, 1, dedup.Started)
+	assert.Equal(t, http.StatusServiceUnavailable, s.post().status)
+	close(p.letGo)
+	assert.Equal(t, receipt, (<-first).body)
+}
+
 func TestInterruptedHandlerGetsOneAnswer(t *testing.T) {
 	t.Parallel()
 	for name, program := range map[string]func(middleware) http.Handler{
@@ -152,11 +173,7 @@ func TestInterruptedHandlerGetsOneAnswer(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			eachMiddleware(t, func(t *testing.T, s *site, m middleware) {
-				s.serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-					ctx, cancel := context.WithTimeout(r.Context(), limit)
-					defer cancel()
-					program(m).ServeHTTP(w, r.WithContext(ctx))
-				}))
+				s.serve(withDeadline(program(m)))
 				got := s.post()
 				assert.GreaterOrEqual(t, got.status, http.StatusBadRequest)
 				assert.True(t, json.Valid([]byte(got.body)), got.body)
