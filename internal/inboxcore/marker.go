@@ -60,11 +60,10 @@ func (m *marking) firstStamp(u *unit) int64 {
 
 // firstData is the data with which u's marker is inserted.
 func (m *marking) firstData(u *unit) []byte {
-	data := record.Body{Sum: u.sum}.Encode()
 	if m.pending {
-		return append([]byte{pendingPrefix}, data...)
+		return pendingData(record.Body{Sum: u.sum})
 	}
-	return data
+	return record.Body{Sum: u.sum}.Encode()
 }
 
 // insert returns the statement that inserts the absent markers. It waits for any
@@ -180,12 +179,13 @@ func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error 
 		return nil
 	}
 	update := m.table.Query("UPDATE ", m.table.Name, " SET stamp = ").Int(m.stamp)
-	if u := fresh[0]; len(u.result) > 0 {
-		body := record.Body{Sum: u.sum}
-		body.Kind, body.Payload = record.ForResult(u.result)
-		update.Add(", data = ").Bytes(body.Encode())
+	if len(fresh) == 1 {
+		body := record.Body{Sum: fresh[0].sum}
+		body.Kind, body.Payload = record.ForResult(fresh[0].result)
+		update.Add(", data = ").Bytes(sealedData(body))
 	} else {
-		update.Add(", data = substr(data, 2)") // This drops pendingPrefix.
+		// Only MySQL has pending batches. This function of its replaces the first byte.
+		update.Add(", data = INSERT(data, 1, 1, ").Bytes([]byte{recordVersion}).Add(")")
 	}
 	return m.changeOurs(ctx, exec, update, fresh)
 }

@@ -3,12 +3,33 @@ package inboxcore
 import (
 	"math"
 	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/record"
 )
 
-// pendingPrefix is the byte in front of a pending marker's data. It is the version
-// of no record, so a release that ignores the stamp's sign refuses the marker, and
-// does not take its work for done.
-const pendingPrefix = 0
+// A record's data starts with its version. No record has pendingVersion, so a
+// release that ignores the stamp's sign refuses a pending marker, and does not
+// take its work for done.
+const (
+	pendingVersion = 0
+	recordVersion  = 1
+)
+
+// pendingData returns body as a pending marker stores it.
+func pendingData(body record.Body) []byte {
+	data := sealedData(body)
+	data[0] = pendingVersion
+	return data
+}
+
+// sealedData returns body's stored form, with a header even if it is empty. A seal
+// then keeps the row's length, which lets InnoDB change the row in place.
+func sealedData(body record.Body) []byte {
+	if data := body.Encode(); len(data) > 0 {
+		return data
+	}
+	return []byte{recordVersion, 0}
+}
 
 // pendingStamp returns the stamp of a pending marker whose lease ends early before
 // its expiry. It is negative, as no other stamp is. Negated, its upper half is

@@ -100,7 +100,7 @@ func TestGoldenPendingMarker(t *testing.T) {
 	d, db := testdb.Plain["MariaDB"].Create(t)
 	in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
 	written := time.Now()
-	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -(86100 * 4294967296 + 7), @@timestamp*1000 + 86100500, x'00')")
+	testdb.Exec(t, db, "INSERT INTO dedup_inbox VALUES (x'016e0173016b', -(86100 * 4294967296 + 7), @@timestamp*1000 + 86100500, x'0000')")
 	status, err := in.Inspect(t.Context(), "s", "k")
 	require.NoError(t, err)
 	assert.Equal(t, dedup.Absent, status.State)
