@@ -1,112 +1,105 @@
 // Package memstore keeps records in the process's memory. It suits tests, and
 // a single process whose messages do not outlive it: a restart forgets
 // everything, and replicas do not see each other.
+//
+// In place of an ID it keeps 96 bits of a salted SHA-256 hash. Among a billion
+// keys, the chance that any two share a record is under one in a hundred billion.
 package memstore
 
 import (
-	"cmp"
-	"container/heap"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
-	"sync"
+	"log/slog"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
-	"github.com/watermilldedup/watermill-dedup/internal/transition"
 )
 
 // ErrFull is returned for a new key while the store is at a limit. It refuses
 // rather than forget a live record; room appears as records expire.
 var ErrFull = errors.New("memstore: full; raise Config.MaxKeys or Config.MaxBytes, or shorten the retention")
 
-// sweepPerOp is how many expired records an operation clears. Being above one,
-// it outpaces new records without ever stalling a caller.
-const sweepPerOp = 4
-
 // Config sets a Store's limits.
 type Config struct {
-	// MaxKeys is the most live records. Default 1,000,000.
+	// MaxKeys is the most live records. Default 11,000,000.
 	MaxKeys int
 	// MaxBytes is the size of keys and results at which new keys are refused.
-	// Work that holds a claim may still store its result. Default 256 MiB.
+	// Work that holds a claim may still store its result. By default the limit is
+	// on the memory that the records take instead, and is 256 MiB, which the
+	// garbage collector's headroom makes about 512 MiB of the process's.
 	MaxBytes int
+	// Logger gets a warning each minute in which the store is used while it is
+	// at least three quarters full. Default [slog.Default].
+	Logger *slog.Logger
 }
 
-// Store is a [dedup.Store] in memory. It runs no goroutine and needs no closing.
+// Store is a [dedup.Store] in memory. A timer clears its expired records, but
+// does not keep it from being collected, so it needs no closing.
 type Store struct {
-	config Config
-	epoch  time.Time
-
-	mu      sync.Mutex
-	entries map[dedup.ID]*entry
-	queues  [2]expiryQueue // claims apart from done records, which they would all have to overtake
-	bytes   int
+	salt    [16]byte // keeps whoever chooses the keys from making them collide
+	epoch   time.Time
+	quota   *quota
+	sweeper *sweeper
+	shards  [256]shard // one for each first byte of a hash
 }
 
 // New returns an empty Store.
 func New(config Config) *Store {
-	config.MaxKeys = cmp.Or(config.MaxKeys, 1_000_000)
-	config.MaxBytes = cmp.Or(config.MaxBytes, 256<<20)
-	return &Store{config: config, epoch: time.Now(), entries: map[dedup.ID]*entry{}}
+	s := &Store{epoch: time.Now(), quota: newQuota(config)}
+	rand.Read(s.salt[:])
+	s.sweeper = newSweeper(s)
+	return s
+}
+
+// Validate implements [dedup.Validator].
+func (s *Store) Validate() error {
+	if s.quota.maxKeys < 0 || s.quota.maxBytes < 0 {
+		return errors.New("memstore: Config.MaxKeys and Config.MaxBytes must not be negative")
+	}
+	return nil
 }
 
 // InProcess tells the Guard that batching would gain nothing.
 func (*Store) InProcess() bool { return true }
 
 // Apply implements [dedup.Store].
-func (s *Store) Apply(_ context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
+func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error) {
 	replies := make([]dedup.Reply, len(ops))
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	now := time.Since(s.epoch)
 	for i := range ops {
-		replies[i] = s.apply(ops[i], now)
+		replies[i] = s.apply(&ops[i])
 	}
+	s.quota.warnIfNearlyFull(ctx)
 	return replies, nil
 }
 
-func (s *Store) apply(op dedup.Op, now time.Duration) dedup.Reply {
-	for i := range s.queues {
-		for q, n := &s.queues[i], 0; len(*q) > 0 && (*q)[0].expires <= now && (n < sweepPerOp || s.full()); n++ {
-			s.remove((*q)[0])
+func (s *Store) apply(op *dedup.Op) dedup.Reply {
+	home, tag := s.hash(op.ID)
+	reply := s.shards[home].apply(s, tag, op)
+
+	// Expired records must not keep a new key out, so a refusal stands only once
+	// every shard has been cleared of them.
+	for i := 0; reply.Err != nil && i < len(s.shards); i++ {
+		s.shards[(home+i)%len(s.shards)].sweep(s)
+		if !s.quota.full() {
+			reply = s.shards[home].apply(s, tag, op)
 		}
 	}
-	var found dedup.Record
-	e := s.entries[op.ID]
-	if e != nil && e.expires > now {
-		found = dedup.Record{State: e.state, Owner: e.owner, Data: e.data, TTL: e.expires - now}
-	}
-
-	reply, next := transition.Apply(found, op)
-	switch {
-	case !reply.Applied:
-		return reply
-	case next.State == dedup.Absent:
-		s.remove(e)
-		return reply
-	case e != nil:
-		heap.Remove(s.queueOf(e), e.index)
-	case s.full():
-		return dedup.Reply{Err: ErrFull}
-	default:
-		e = &entry{id: op.ID}
-		s.entries[op.ID] = e
-		s.bytes += len(op.ID.Key)
-	}
-	s.bytes += len(next.Data) - len(e.data)
-	e.state, e.owner, e.data, e.expires = next.State, next.Owner, next.Data, now+next.TTL
-	heap.Push(s.queueOf(e), e)
 	return reply
 }
 
-func (s *Store) queueOf(e *entry) *expiryQueue { return &s.queues[e.state-dedup.Claimed] }
-
-func (s *Store) full() bool {
-	return len(s.entries) >= s.config.MaxKeys || s.bytes >= s.config.MaxBytes
+// hash returns the shard of id, and the tag that stands for id there.
+func (s *Store) hash(id dedup.ID) (int, tag) {
+	text := append(make([]byte, 0, 256), s.salt[:]...)
+	for _, part := range [...]string{id.Namespace, id.Scope, id.Key} {
+		text = binary.AppendUvarint(text, uint64(len(part)))
+		text = append(text, part...)
+	}
+	sum := sha256.Sum256(text)
+	return int(sum[0]), tag(sum[1:])
 }
 
-func (s *Store) remove(e *entry) {
-	heap.Remove(s.queueOf(e), e.index)
-	delete(s.entries, e.id)
-	s.bytes -= len(e.id.Key) + len(e.data)
-}
+// now reads the Store's clock, which is monotonic and starts at zero.
+func (s *Store) now() time.Duration { return time.Since(s.epoch) }
