@@ -19,6 +19,7 @@ import (
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/memstore"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 )
 
 var discard = slog.New(slog.DiscardHandler)
@@ -57,10 +58,14 @@ func liveHeap() int {
 
 func TestMemoryFollowsTheKeysAndComesBackWithoutTraffic(t *testing.T) {
 	const small = 256 << 10
-	for _, c := range []struct{ keys, resultSize, perKey int }{{100, 0, 0}, {1_100_000, 0, 25}, {100_000, 32, 160}} {
+	many := 1_100_000
+	if testenv.Soak {
+		many = 10_000_000
+	}
+	for _, c := range []struct{ keys, resultSize, perKey int }{{100, 0, 0}, {many, 0, 25}, {100_000, 32, 160}} {
 		synctest.Test(t, func(t *testing.T) {
 			before := liveHeap()
-			store := memstore.New(memstore.Config{})
+			store := memstore.New(memstore.Config{Logger: discard})
 			// A record that outlives the others must not put off their sweep.
 			require.True(t, apply(t, store, complete(-1, 100*time.Hour, 0)).Applied)
 			require.Equal(t, c.keys, fill(t, store, c.keys, c.resultSize))

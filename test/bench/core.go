@@ -57,7 +57,7 @@ func (b *bench) middleware() {
 		{distant, 256, 0, 0, 0, 0}, {distant, 16, 0, 0, 0, 0}, {postgres, 1, 0, 0, 0, 0}, {mariadb, 1, 0, 0, 0, 0},
 	}
 	for _, store := range others {
-		variants = append(variants, variant{store: store, callers: 256, floor: map[string]float64{postgres.name: 3, mariadb.name: 3}[store.name]})
+		variants = append(variants, variant{store: store, callers: 256, floor: map[string]float64{postgres.name: 3, mariadb.name: 3}[store.name], lossyFloor: 1})
 	}
 	for _, v := range variants {
 		name := fmt.Sprintf("middleware, %s, %s", v.store.name, callersName(v.callers))
