@@ -53,8 +53,8 @@ type Config struct {
 	PurgeInterval time.Duration
 	// Observer is told what became of each unit of work. Default none.
 	Observer dedup.Observer
-	// Logger gets failed purges, failed work of which a part was committed, and
-	// panics of the Observer. Default slog.Default().
+	// Logger gets failed purges, failed work of which a part was committed, work
+	// that keeps no marker, and panics of the Observer. Default slog.Default().
 	Logger *slog.Logger
 }
 

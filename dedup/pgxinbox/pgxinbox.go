@@ -55,7 +55,8 @@ type Config struct {
 	PurgeInterval time.Duration
 	// Observer is told what became of each unit of work. Default none.
 	Observer dedup.Observer
-	// Logger gets failed purges, and panics of the Observer. Default slog.Default().
+	// Logger gets failed purges, work that keeps no marker, and panics of the
+	// Observer. Default slog.Default().
 	Logger *slog.Logger
 }
 
