@@ -115,6 +115,22 @@ func (c clinic) host() *virtualHost {
 	return host
 }
 
+// await waits until every queue is listed as wanted, as RabbitMQ 3 names policies only in its statistics.
+func (c clinic) await(wanted func(listedQueue) bool) map[string]listedQueue {
+	c.t.Helper()
+	var queues map[string]listedQueue
+	testenv.Await(c.t, time.Minute, "the queues' policies", func() error {
+		queues = c.host().queues
+		for _, q := range queues {
+			if q.Effective == nil || !wanted(q) {
+				return fmt.Errorf("%s has %q and %q", q.Name, q.Policy, q.OperatorPolicy)
+			}
+		}
+		return nil
+	})
+	return queues
+}
+
 func checks(faults map[string]finding) []string { return slices.Sorted(maps.Keys(faults)) }
 
 func TestDoctorPassesHealthyQueuesAndNamesMissingRights(t *testing.T) {
@@ -123,7 +139,7 @@ func TestDoctorPassesHealthyQueuesAndNamesMissingRights(t *testing.T) {
 		consumer.Queue{Name: "orders", OrderBy: dedup.KeyFromHeader("account"), Partitions: 2},
 		consumer.Queue{Name: "brief", Arguments: amqp.Table{"x-expires": int32(3_600_000)}},
 	)
-	before := c.host().queues
+	before := c.await(func(listedQueue) bool { return true })
 	assert.Contains(t, c.run(0, "doctor", "orders", "brief"), "13 of 13 are right")
 	assert.NotContains(t, c.run(0, "doctor", "orders", "brief", c.management), "skip")
 	assert.Equal(t, before, c.host().queues)
@@ -209,6 +225,7 @@ func TestDoctorsCommandsMendPolicies(t *testing.T) {
 	c.policy("policies", name+"-"+queue, "^unrelated$", 0, `{"max-length":1}`)
 	c.policy("operator-policies", "caps", "rders|stander", -1, `{"max-length-bytes":1000000000}`)
 
+	c.await(func(q listedQueue) bool { return q.Policy == name && q.OperatorPolicy == "caps" })
 	faults := c.faults(queue, c.management)
 	require.Equal(t, []string{"operator policy caps", "policy " + name}, checks(faults))
 	for _, key := range []string{"expires", "message-ttl", "max-length", "delivery-limit", "overflow"} {
@@ -220,17 +237,19 @@ func TestDoctorsCommandsMendPolicies(t *testing.T) {
 	require.Equal(t, []string{faults["policy "+name].Command, faults["operator policy caps"].Command}, commands)
 
 	managed().Shell(t, commands[0])
+	c.await(func(q listedQueue) bool { return (q.Policy == name) == (q.Name == "bystander") })
 	assert.Equal(t, []string{"operator policy caps"}, checks(c.faults(queue, c.management)))
 	managed().Shell(t, commands[1])
+	after := c.await(func(q listedQueue) bool { return (q.OperatorPolicy == "caps") == (q.Name == "bystander") })
 	c.run(0, "doctor", queue, c.management)
 
 	assert.True(t, slices.ContainsFunc(c.host().policies, func(p brokerPolicy) bool { return p.Pattern == "^unrelated$" }), "no policy is overwritten")
-	after := c.host().queues
 	assert.Equal(t, []string{name, "caps"}, []string{after["bystander"].Policy, after["bystander"].OperatorPolicy})
 	assert.JSONEq(t, `{"overflow":"drop-head","dead-letter-exchange":"graves"}`, string(after[queue].Effective))
 	assert.Empty(t, after[queue+".dead"].Policy+after[queue+".dead"].OperatorPolicy)
 
 	c.policy("policies", "harmless", ".*", 9, `{"max-length":1000,"overflow":"reject-publish"}`)
+	c.await(func(q listedQueue) bool { return q.Policy == "harmless" })
 	c.run(0, "doctor", queue, c.management)
 }
 
