@@ -1,4 +1,4 @@
-.PHONY: demo payments test lint soak versions fuzz bench chart
+.PHONY: demo payments quick test lint soak versions fuzz bench chart
 
 # The library, and the suites whose dependencies stay out of its go.mod.
 MODULES = . test
@@ -10,6 +10,12 @@ demo:
 # Runs the payments example on private servers.
 payments:
 	go -C test run ./payments
+
+# The packages whose tests start no server, for the edit loop.
+quick:
+	go test ./dedup $(addprefix ./dedup/,dedupotel dedupprom inbox memstore outbox sqlstore storetest token) \
+		./consumer/consumertest ./examples/demo $(addprefix ./internal/,delayed policy record rediskey)
+	go -C test test ./newcomer -run Docs
 
 # Installs any missing server, then runs every test. One package runs at a time,
 # as they start servers and some tests hold leases of a second or two.
