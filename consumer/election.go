@@ -12,15 +12,17 @@ import (
 )
 
 const (
-	// renewTokenEvery keeps the token well within any consumer timeout.
-	renewTokenEvery = 5 * time.Second
-	// tokenLostAfter is how long a token that was handed back may stay away.
-	tokenLostAfter = 15 * time.Second
+	// The holder of the token proves that it is still the chosen one by getting a token
+	// again. It sends a spare, or hands its own back if the broker does not take that. So the
+	// token also stays well within any consumer timeout.
+	spareAfter    = 2 * time.Second
+	handBackAfter = 5 * time.Second
+	deposedAfter  = 10 * time.Second
 	// firstTokenWithin is how long the start waits to learn that this replica is the chosen one.
 	firstTokenWithin = 2 * time.Second
 )
 
-var errDeposed = errors.New("the broker has made another replica the active one, as after a split of the cluster")
+var errDeposed = errors.New("the token of the active replica did not come back; the broker may have chosen another, or a policy dropped it")
 
 // election chooses one replica. All of them consume a queue with a single active
 // consumer, so the broker chooses, also when one of its nodes dies. AMQP does not tell a
@@ -28,7 +30,7 @@ var errDeposed = errors.New("the broker has made another replica the active one,
 //
 // The token stays unacked and passes to the next replica. That needs no publishing,
 // which a broker that is short of memory would block. Nobody can see whether it still
-// exists, so replicas without it send a spare now and then, and its holder drops those.
+// exists, so every replica sends a spare now and then, and its holder keeps the latest.
 type election struct {
 	*link
 	ch      *amqp.Channel
@@ -39,7 +41,7 @@ type election struct {
 
 	mu    sync.Mutex
 	token uint64    // its delivery tag; zero unless it is here
-	since time.Time // when it came, or was handed back
+	since time.Time // when the latest came
 }
 
 // enterElection returns once it is likely known whether this replica has won.
@@ -53,11 +55,15 @@ func (l *link) enterElection() (*election, error) {
 	if err == nil {
 		err = l.request(ch, e.consume)
 	}
-	if err != nil || before.Consumers > 0 {
-		return e, err
+	if err != nil {
+		return nil, err
 	}
-	if before.Messages == 0 {
-		e.sendSpare()
+	if before.Consumers+before.Messages > 0 {
+		e.sent = time.Now() // There is probably a token.
+	}
+	l.sub.sessions.Go(e.watch)
+	if before.Consumers > 0 {
+		return e, nil
 	}
 	select {
 	case <-e.won:
@@ -99,24 +105,37 @@ func (e *election) keep(token uint64) {
 	e.since = time.Now()
 }
 
-// elected reports whether this replica is the chosen one. It must be called often.
-func (e *election) elected() (bool, error) {
+// elected reports whether this replica is the chosen one. If that ends, so does its link.
+func (e *election) elected() bool {
+	select {
+	case <-e.won:
+		return true
+	default:
+		return false
+	}
+}
+
+func (e *election) watch() {
+	for again := true; again && !e.closing.Load(); again = sleep(e.alive, roundEvery) {
+		if err := e.check(); err != nil {
+			e.end(err)
+		}
+	}
+}
+
+func (e *election) check() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	won, age := !e.since.IsZero(), time.Since(e.since)
-	switch {
-	case e.token != 0 && age >= renewTokenEvery:
-		token := e.token
+	switch age := time.Since(e.since); {
+	case e.elected() && age >= deposedAfter:
+		return errDeposed
+	case e.token != 0 && age >= handBackAfter:
+		_ = e.ch.Nack(e.token, false, true) // As for the ack.
 		e.token = 0
-		e.since = time.Now()
-		return true, e.ch.Nack(token, false, true)
-	case e.token != 0:
-	case won && age >= tokenLostAfter:
-		return false, errDeposed
-	case age >= time.Second && time.Since(e.sent) >= renewTokenEvery:
+	case age >= spareAfter && time.Since(e.sent) >= spareAfter:
 		e.sendSpare()
 	}
-	return won, nil
+	return nil
 }
 
 // sendSpare does not wait. If it fails, a later call tries again.

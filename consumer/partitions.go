@@ -15,6 +15,7 @@ import (
 //	<queue>.dedup.active     a token, held by the replica that consumes <queue>
 //	<queue>.dedup.part.<i>   messages that the active replica has sorted by key
 //	<queue>.dedup.layout     a note of how many partitions it sorts them into
+//	<queue>.dedup.sorting    its consumer is that replica, while it does
 //	<queue>.dedup.share.<n>  its consumers are the replicas that share n partitions
 //	<queue>.dedup.want.<n>   its consumers are those that have too few
 
@@ -28,7 +29,7 @@ func (t *topology) orderNames() (names []string) {
 		names = append(names, t.Active())
 	}
 	if t.partitions > 0 {
-		names = append(names, t.Layout(), t.Sharing(t.partitions), t.Wanting(t.partitions))
+		names = append(names, t.Layout(), t.Sorting(), t.Sharing(t.partitions), t.Wanting(t.partitions))
 	}
 	for i := range min(t.partitions, maxPartitions) {
 		names = append(names, t.Partition(i))

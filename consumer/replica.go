@@ -14,9 +14,9 @@ const (
 	// that two which collide do not keep colliding.
 	roundEvery = 200 * time.Millisecond
 	// othersLeaveWithin is how long an elected replica waits for the queue's other consumers
-	// to go. The last active one's goes at once, but a quorum queue goes on counting those
-	// of a node that has died.
-	othersLeaveWithin = 10 * time.Second
+	// to go. That outlasts a replica which has yet to learn that it was deposed. It cannot
+	// be for ever, as a quorum queue goes on counting the consumers of a node that has died.
+	othersLeaveWithin = deposedAfter + 5*time.Second
 )
 
 // replica is a link's part in the consuming of an ordered queue. One replica is
@@ -87,12 +87,13 @@ func (r *replica) serve() (err error) {
 
 func (r *replica) round() error {
 	r.forgetClosed()
-	elected, err := r.election.elected()
-	if err == nil && elected && r.main == nil {
-		err = r.takeOver()
+	if r.election.elected() && r.main == nil {
+		if err := r.takeOver(); err != nil {
+			return err
+		}
 	}
-	if draining := r.change != nil && len(r.change.undrained) > 0; err != nil || draining || r.sub.partitions == 0 {
-		return err
+	if draining := r.change != nil && len(r.change.undrained) > 0; draining || r.sub.partitions == 0 {
+		return nil
 	}
 	return r.share()
 }
@@ -114,7 +115,7 @@ func (r *replica) takeOver() error {
 		return err
 	}
 	if !ready {
-		if !patient {
+		if !patient && len(r.change.undrained) > 0 { // The copier reports a note that is refused.
 			r.waiting.Do(func() {
 				r.sub.log.Warn("consumer: to keep the order, new messages wait until these partitions are empty", "partitions", r.change.undrained)
 			})
@@ -125,10 +126,14 @@ func (r *replica) takeOver() error {
 		r.sub.log.Warn("consumer: the queue has other consumers; unless their node has died, it keeps no order until they stop", "consumers", others)
 	}
 	r.main, err = r.start(r.sub.main)
-	if err == nil {
-		r.sub.log.Info("consumer: this replica is now the active one")
+	if err != nil {
+		return err
 	}
-	return err
+	r.sub.log.Info("consumer: this replica is now the active one")
+	if r.main.routes {
+		return r.join(r.sub.Sorting())
+	}
+	return nil
 }
 
 func (r *replica) consumers(queue string) (int, error) {

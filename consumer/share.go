@@ -75,7 +75,7 @@ func (r *replica) share() error {
 // While nobody sorts, the next active replica may be waiting to see the partitions empty. So
 // then one that has run dry needs no consumer, and is given up.
 func (r *replica) survey() (kept, free []int, err error) {
-	sorters, err := r.consumers(r.sub.name())
+	sorters, err := r.consumers(r.sub.Sorting())
 	if err != nil {
 		return nil, nil, err
 	}

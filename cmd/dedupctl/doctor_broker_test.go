@@ -140,7 +140,7 @@ func TestDoctorPassesHealthyQueuesAndNamesMissingRights(t *testing.T) {
 		consumer.Queue{Name: "brief", Arguments: amqp.Table{"x-expires": int32(3_600_000)}},
 	)
 	before := c.await(func(listedQueue) bool { return true })
-	assert.Contains(t, c.run(0, "doctor", "orders", "brief"), "13 of 13 are right")
+	assert.Contains(t, c.run(0, "doctor", "orders", "brief"), "14 of 14 are right")
 	assert.NotContains(t, c.run(0, "doctor", "orders", "brief", c.management), "skip")
 	assert.Equal(t, before, c.host().queues)
 	assert.Contains(t, c.faults("orders", "--partitions=3")["helpers of orders"].Found, "orders.dedup.part.2")

@@ -157,7 +157,7 @@ func (e *queueExam) findHelpers() (failure error) {
 		}
 		return err == nil
 	}
-	for _, name := range []string{q.Dead(), q.Due(), q.Suspect(), q.Active(), q.Layout(), q.Partition(0)} {
+	for _, name := range []string{q.Dead(), q.Due(), q.Suspect(), q.Active(), q.Layout(), q.Sorting(), q.Partition(0)} {
 		find(name)
 	}
 	for _, delay := range likelyDelays(e.Delay) {
@@ -198,7 +198,7 @@ func (e *queueExam) checkPresence() {
 	}
 	for n := 1; n <= rabbit.MaxPartitions; n++ {
 		if n == e.Partitions || e.found[q.Sharing(n)].Consumers > 0 {
-			needed = append(needed, q.Active(), q.Layout(), q.Sharing(n), q.Wanting(n))
+			needed = append(needed, q.Active(), q.Layout(), q.Sorting(), q.Sharing(n), q.Wanting(n))
 			for i := range n {
 				needed = append(needed, q.Partition(i))
 			}

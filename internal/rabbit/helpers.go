@@ -72,7 +72,7 @@ func (q Queues) Helper(name string, main Shape) Shape {
 		args = quorum(q.Dead())
 	case q.IsPartition(name):
 		args = q.Arguments(true)
-	case name == q.Active():
+	case name == q.Active(), name == q.Sorting():
 		args = amqp.Table{"x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": int32(math.MaxInt32)}
 	default: // What the layout and the counting queues hold must never be parked as a message.
 		args = amqp.Table{"x-queue-type": "quorum"}

@@ -37,6 +37,9 @@ func (q Queues) IsPartition(name string) bool { return strings.HasPrefix(name, q
 // Layout holds a message that says over how many partitions the keys are spread.
 func (q Queues) Layout() string { return q.own() + "layout" }
 
+// Sorting is empty. It has a consumer while a replica sorts messages into the partitions.
+func (q Queues) Sorting() string { return q.own() + "sorting" }
+
 // Sharing is empty. Its consumers are the replicas that share that many partitions.
 func (q Queues) Sharing(partitions int) string { return q.own() + "share." + strconv.Itoa(partitions) }
 

@@ -183,7 +183,7 @@ func (r *RabbitMQ) DeleteAtEnd(t TB, queue string, partitions ...int) {
 		queues = append(queues, q.Delay(wait))
 	}
 	for _, n := range partitions {
-		queues = append(queues, q.Layout(), q.Sharing(n), q.Wanting(n))
+		queues = append(queues, q.Layout(), q.Sorting(), q.Sharing(n), q.Wanting(n))
 		for i := range n {
 			queues = append(queues, q.Partition(i))
 		}
