@@ -193,6 +193,8 @@ func TestBadFlagsChangeNothing(t *testing.T) {
 		"--yes":             {"delete", "--all"},
 		"IDs or --all":      {"delete", "--yes"},
 		"--reason is empty": {"delete", "--yes", "--reason", ""},
+		"--type is empty":   {"delete", "--yes", "--type", ""},
+		"key is empty":      {"delete", "--yes", "--routing-key", ""},
 		"--limit":           {"delete", "--yes", "--limit=-1"},
 		"with its zone":     {"delete", "--yes", "--until", "2027-01-02T03:00:00"},
 		"--since:":          {"replay", "--since", "01/02/2027"},
@@ -473,6 +475,7 @@ func TestFullDeadQueueCanBeEmptied(t *testing.T) {
 		}
 		ids = append(ids, fmt.Sprint(len(ids)))
 	}
+	assert.Contains(t, r.do(exitFailed, "delete", "--limit", "1", "--yes"), "raise its length limit", "the oldest cannot be known")
 	r.do(0, "replay", "--all")
 	assert.Subset(t, r.drain(r.queue), ids)
 	assert.Zero(t, broker().Depth(t, r.dead))
@@ -521,4 +524,42 @@ func TestQueuesCountsEveryHelper(t *testing.T) {
 		Queue: r.queue, Exists: true, Ready: 7, Waiting: 56, Due: 3, Suspect: 5, Parked: 6, Partitions: 3, Unserved: 2, Delays: []string{"1s", "7s", "5m0s"},
 	}}, states)
 	assert.Regexp(t, `(?s) +7 +24 +3 +5 +6 +0 +3 \(2 with no consumer\).*there is no queue typo`, r.run(exitNo, "queues", r.queue, "typo"))
+}
+
+func TestReplayNeedsFewLapsThoughClocksDiffer(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	const total, maxStep = 1500, 50
+	// Two replicas park two messages a second each, and the clock of one is two seconds ahead.
+	var messages []amqp.Publishing
+	for i := range total {
+		messages = append(messages, parkedCopy(amqp.Delivery{MessageId: fmt.Sprint(i)}, "boom", night.Add(time.Duration(i/4+i%2*2)*time.Second)))
+	}
+	broker().Publish(t, r.dead, messages...)
+	reader, all := r.inProcess(), &selection{}
+	places, err := all.survey(reader, func(*parked) {})
+	require.NoError(t, err)
+
+	var removed []place
+	steps := 0
+	require.NoError(t, newPlan(places, true).carryOut(reader, all.matches, maxStep, func(messages []*parked) error {
+		steps++
+		for _, m := range messages {
+			removed = append(removed, m.place())
+		}
+		return discard(reader, messages)
+	}))
+	assert.Equal(t, places, removed)
+	t.Log(steps)
+	assert.Less(t, steps, 10*total/maxStep, "that is ten laps")
+}
+
+func TestMessageGrownPastTheFrameIsExplained(t *testing.T) {
+	r := newDeadRig(t)
+	broker().Declare(t, r.dead, testenv.Quorum())
+	broker().Declare(t, r.queue, amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": r.dead})
+	frame := r.inProcess().conn.FrameSize()
+	broker().Publish(t, r.queue, amqp.Publishing{MessageId: "grown", Expiration: "1", Headers: amqp.Table{"h": strings.Repeat("x", frame-100)}})
+	r.awaitDepth(r.dead, 1)
+	assert.Contains(t, r.do(exitFailed, "summary"), "raise frame_max")
+	r.awaitDepth(r.dead, 1)
 }

@@ -135,3 +135,42 @@ func TestDamagedImportChangesNothing(t *testing.T) {
 	}
 	assert.Equal(t, ids, r.drain(r.dead))
 }
+
+// bodies empties a queue, and returns its messages' bodies.
+func (r deadRig) bodies(queue string) (bodies []string) {
+	for _, d := range broker().Take(r.t, queue, broker().Depth(r.t, queue)) {
+		bodies = append(bodies, string(d.Body))
+	}
+	return bodies
+}
+
+func TestReplaceRefusesALineWithNoOriginal(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	r.park(0, 2)
+	exported := r.do(0, "export")
+	mended := func(body string) string {
+		return writeFile(t, strings.ReplaceAll(exported, `"body":"order"`, `"body":"`+body+`"`))
+	}
+	r.do(0, "import", "--replace", mended("first try"))
+
+	// The first try would stay beside the second, and the Guard would run only one of them.
+	assert.Contains(t, r.do(exitNo, "import", "--replace", mended("second try")), "line 1: ")
+	assert.Contains(t, r.do(exitNo, "import", "--replace", "--dry-run", mended("second try")), "line 1: ")
+	unstamped := r.do(0, "export") + `{"version":1,"message_id":"0","body":"third try"}`
+	assert.Contains(t, r.do(exitUsage, "import", "--replace", writeFile(t, unstamped)), `line 3: it has no "stamp"`)
+	assert.Equal(t, []string{"first try", "first try"}, r.bodies(r.dead))
+}
+
+func TestReplaceGoesOnWhereItStopped(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	r.park(0, 3)
+	mended := strings.ReplaceAll(r.do(0, "export"), `"body":"order"`, `"body":"mended"`)
+	lines := strings.SplitAfter(mended, "\n")
+	// The first is done, and the second has been imported while its original is still there.
+	r.do(0, "import", "--replace", writeFile(t, lines[0]))
+	r.do(0, "import", writeFile(t, lines[1]))
+
+	assert.Equal(t, "imported  1\nreplaced  2\n", r.do(0, "import", "--replace", writeFile(t, mended)))
+	assert.Equal(t, "imported  0\nreplaced  0\n", r.do(0, "import", "--replace", writeFile(t, mended)))
+	assert.Equal(t, []string{"mended", "mended", "mended"}, r.bodies(r.dead))
+}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -26,7 +27,7 @@ type deadImport struct {
 	deadQueue
 	File    string `arg:"" optional:"" default:"-" help:"A file from dead export; - or none for standard input."`
 	Replace bool   `help:"Afterwards delete the parked messages that the lines were exported from."`
-	DryRun  bool   `help:"Only check the file."`
+	DryRun  bool   `help:"Only check the file, and with --replace that its originals are there."`
 }
 
 func (c *deadImport) Run(a *app) error {
@@ -42,36 +43,51 @@ func (c *deadImport) Run(a *app) error {
 	defer r.close()
 
 	// The whole file is checked first, so that a damaged one changes nothing.
-	count, originals := 0, map[rabbit.Stamp]bool{}
-	if err := readExport(r, file, func(_ int, p rabbit.Parked, _ *rabbit.Outgoing) error {
-		count++
-		if c.Replace && p.Stamp != (rabbit.Stamp{}) {
-			originals[p.Stamp] = true
-		}
+	var revisions []revision
+	if err := readExport(r, file, func(rev revision, _ *rabbit.Outgoing) error {
+		revisions = append(revisions, rev)
 		return nil
 	}); err != nil {
 		return fmt.Errorf("nothing was imported: %w", err)
 	}
-	result := struct {
+	todo := &replacement{}
+	if c.Replace {
+		todo, err = planReplacement(r, revisions)
+		if err != nil {
+			return err
+		}
+	}
+	isImported := func(rev revision) bool { return todo.imported[rev.mended] }
+	imported, replaced := len(slices.DeleteFunc(revisions, isImported)), len(todo.places)
+	if c.DryRun {
+		return c.report(a, imported, replaced)
+	}
+
+	if err := parkAll(r, file, isImported); err != nil {
+		return err
+	}
+	if c.Replace {
+		replaced, err = todo.deleteOriginals(r)
+		if err != nil {
+			return err
+		}
+	}
+	return c.report(a, imported, replaced)
+}
+
+func (c *deadImport) report(a *app, imported, replaced int) error {
+	rows := [][]string{{"imported", fmt.Sprint(imported)}, {"replaced", fmt.Sprint(replaced)}}
+	if c.DryRun {
+		rows[0][0], rows[1][0] = "would import", "would replace"
+	}
+	if !c.Replace {
+		rows = rows[:1]
+	}
+	return a.print(struct {
 		Imported int  `json:"imported"`
 		Replaced int  `json:"replaced"`
 		DryRun   bool `json:"dry_run"`
-	}{Imported: count, DryRun: c.DryRun}
-	if c.DryRun {
-		return a.print(result, []string{"would import", fmt.Sprint(count)})
-	}
-
-	if !c.Replace {
-		if err := parkAll(r, file); err != nil {
-			return err
-		}
-		return a.print(result, []string{"imported", fmt.Sprint(count)})
-	}
-	result.Replaced, err = replace(r, file, originals)
-	if err != nil {
-		return err
-	}
-	return a.print(result, []string{"imported", fmt.Sprint(count)}, []string{"replaced", fmt.Sprint(result.Replaced)})
+	}{imported, replaced, c.DryRun}, rows...)
 }
 
 // open returns the input as a file that can be read twice.
@@ -118,7 +134,7 @@ func spool(ctx context.Context, source io.Reader) (*os.File, error) {
 }
 
 // readExport visits each message of an export file, with its copy for the dead queue.
-func readExport(r *reader, file io.ReadSeeker, visit func(line int, p rabbit.Parked, out *rabbit.Outgoing) error) error {
+func readExport(r *reader, file io.ReadSeeker, visit func(revision, *rabbit.Outgoing) error) error {
 	if _, err := file.Seek(0, io.SeekStart); err != nil {
 		return err
 	}
@@ -135,11 +151,11 @@ func readExport(r *reader, file io.ReadSeeker, visit func(line int, p rabbit.Par
 		if len(data) == 0 {
 			continue
 		}
-		p, out, err := r.prepare(data)
+		rev, out, err := r.prepare(number, data)
 		if err != nil {
 			return exit(exitUsage, "line %d: %v", number, err)
 		}
-		if err := visit(number, p, out); err != nil {
+		if err := visit(rev, out); err != nil {
 			return err
 		}
 	}
@@ -159,20 +175,27 @@ func scanAnyLines(data []byte, atEOF bool) (advance int, line []byte, err error)
 }
 
 // prepare decodes a line, and makes sure that its message can be parked and replayed.
-func (r *reader) prepare(line []byte) (rabbit.Parked, *rabbit.Outgoing, error) {
+func (r *reader) prepare(number int, line []byte) (revision, *rabbit.Outgoing, error) {
 	p, err := decodeLine(line)
 	if err != nil {
-		return p, nil, err
+		return revision{}, nil, err
 	}
+	// Encoding it again takes out whatever an editor has changed in its form alone.
+	content, err := encodeLine(p)
+	if err != nil {
+		return revision{}, nil, err
+	}
+	rev := revision{line: number, original: p.Stamp, mended: p.Stamp.Revised(content)}
+	p.Stamp = rev.mended
 	out := r.Park(p)
 	if err := out.Validate(); err != nil {
-		return p, nil, err
+		return revision{}, nil, err
 	}
-	return p, out, out.Fit(r.conn.FrameSize())
+	return rev, out, out.Fit(r.conn.FrameSize())
 }
 
 // parkAll sends the messages of a file that has been checked to the dead queue.
-func parkAll(r *reader, file io.ReadSeeker) error {
+func parkAll(r *reader, file io.ReadSeeker, skip func(revision) bool) error {
 	var (
 		batch           []*rabbit.Outgoing
 		lines           []int
@@ -189,8 +212,11 @@ func parkAll(r *reader, file io.ReadSeeker) error {
 		batch, lines, size = nil, nil, 0
 		return nil
 	}
-	err := readExport(r, file, func(line int, _ rabbit.Parked, out *rabbit.Outgoing) error {
-		batch, lines = append(batch, out), append(lines, line)
+	err := readExport(r, file, func(rev revision, out *rabbit.Outgoing) error {
+		if skip(rev) {
+			return nil
+		}
+		batch, lines = append(batch, out), append(lines, rev.line)
 		size += len(out.Body)
 		if len(batch) < stepMessages && size < stepBytes {
 			return nil
@@ -204,32 +230,4 @@ func parkAll(r *reader, file io.ReadSeeker) error {
 		return fmt.Errorf("imported %d, then stopped: %w", confirmed, err)
 	}
 	return nil
-}
-
-// replace imports a file, and only then deletes its originals. It returns how many it found.
-func replace(r *reader, file io.ReadSeeker, originals map[rabbit.Stamp]bool) (replaced int, err error) {
-	if err := r.lock(); err != nil {
-		return 0, err
-	}
-	isOriginal := func(m *parked) bool { return originals[m.Stamp] }
-	var places []place
-	if err := r.visitEach(func(m *parked) error {
-		if isOriginal(m) {
-			places = append(places, m.place())
-		}
-		return nil
-	}); err != nil {
-		return 0, fmt.Errorf("nothing was imported: %w", err)
-	}
-	if err := parkAll(r, file); err != nil {
-		return 0, err
-	}
-	err = newPlan(places, false).carryOut(r, isOriginal, stepMessages, func(messages []*parked) error {
-		replaced += len(messages)
-		return discard(r, messages)
-	})
-	if err != nil {
-		return replaced, fmt.Errorf("imported all and deleted %d originals, then %w", replaced, err)
-	}
-	return replaced, nil
 }

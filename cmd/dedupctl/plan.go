@@ -2,6 +2,7 @@ package main
 
 import (
 	"maps"
+	"math/rand/v2"
 	"slices"
 )
 
@@ -44,15 +45,18 @@ func (p *plan) claim(at place) bool {
 // carryOut goes round until each planned message has been given to remove, or has
 // proved to be gone. That takes one lap, unless the plan has an order and the queue
 // another. At least every other lap shortens the plan.
+//
+// Each step puts its messages back in order. The steps of later laps vary in size, so
+// that their edges fall elsewhere, and the whole queue soon comes into order.
 func (p *plan) carryOut(r *reader, matches func(*parked) bool, maxStep int, remove func([]*parked) error) error {
 	if err := r.lock(); err != nil {
 		return err
 	}
-	for idleLaps := 0; len(p.left) > 0; {
+	for idleLaps, step := 0, maxStep; len(p.left) > 0; step = maxStep - rand.IntN(1+maxStep/2) {
 		claimed, passed := 0, map[place]bool{}
 		choose := func(messages []*parked) error {
 			var chosen []*parked
-			for _, m := range slices.SortedStableFunc(slices.Values(messages), func(a, b *parked) int { return a.place().compare(b.place()) }) {
+			for _, m := range inOrder(messages) {
 				switch {
 				case p.left[m.place()] == 0 || !matches(m):
 				case p.claim(m.place()):
@@ -64,7 +68,7 @@ func (p *plan) carryOut(r *reader, matches func(*parked) bool, maxStep int, remo
 			claimed += len(chosen)
 			return remove(chosen)
 		}
-		if err := (&lap{reader: r, inStep: choose, maxStep: maxStep}).run(); err != nil {
+		if err := (&lap{reader: r, inStep: choose, maxStep: step}).run(); err != nil {
 			return err
 		}
 		idleLaps++

@@ -18,7 +18,10 @@ const (
 	readerPatience = 3 * time.Second
 )
 
-var errInterrupted = errors.New("interrupted")
+var (
+	errInterrupted    = errors.New("interrupted")
+	errConnectionLost = errors.New("the connection to the broker was lost")
+)
 
 func (a *app) dialer() (*rabbit.Dialer, error) {
 	if a.AMQP == "" {
@@ -40,6 +43,10 @@ type reader struct {
 	name   string // what it notes on the messages that it has seen
 	locked bool
 	noBar  bool
+	closed <-chan *amqp.Error
+
+	taken   int // the messages that it has had in hand
+	largest int // the size of their largest body
 }
 
 // openDead connects, and makes sure that the dead queue exists and takes copies.
@@ -56,6 +63,7 @@ func (a *app) openDead(q rabbit.Queues) (*reader, error) {
 		return nil, err
 	}
 	r := &reader{Queues: q, app: a, conn: conn, sender: rabbit.NewSender(dialer, 2*serverTimeout)}
+	r.closed = conn.NotifyClose(make(chan *amqp.Error, 1))
 	if err := r.checkAccess(); err != nil {
 		r.close()
 		return nil, err
@@ -79,6 +87,22 @@ func (r *reader) checkAccess() error {
 func (r *reader) close() {
 	r.sender.Close(0)
 	r.conn.Shut()
+}
+
+// whyClosed returns why the connection has closed, if it has. The calls that fail
+// afterwards say only that it is not open.
+func (r *reader) whyClosed() error {
+	if !r.conn.IsClosed() {
+		return nil
+	}
+	cause := <-r.closed
+	switch {
+	case cause == nil:
+		return nil
+	case cause.Reason == amqp.ErrFrameTooLarge.Error():
+		return fmt.Errorf("the broker has grown a message's headers past its limit of %d bytes; raise frame_max, as docs/dead-letters.md shows", r.conn.FrameSize())
+	}
+	return fmt.Errorf("%w: %w", errConnectionLost, cause)
 }
 
 // request runs fn on a channel of its own, and gives up on a broker that hangs.

@@ -70,7 +70,8 @@ func (c *removal) run(a *app, how remover) error {
 
 	places, err := c.survey(r, c.noteFound)
 	switch {
-	case errors.Is(err, errDeadQueueFull) && !c.DryRun && how.confirm == nil:
+	// A count, a question and the oldest N all need the whole queue to have been seen.
+	case errors.Is(err, errDeadQueueFull) && !c.DryRun && how.confirm == nil && c.Limit == nil:
 		fmt.Fprintf(a.log, "dedupctl: %s is too full to be looked through first, so its messages are taken as they come\n", escape(r.Dead()))
 		return c.removeAsTheyCome(r, how.maxStep, remove)
 	case err != nil:
@@ -113,7 +114,7 @@ func (c *removal) removeAsTheyCome(r *reader, maxStep int, remove func([]*parked
 				chosen = append(chosen, m)
 			}
 		}
-		return remove(chosen[:min(len(chosen), c.limitOr(math.MaxInt)-c.count)])
+		return remove(chosen)
 	}}).run()
 }
 
@@ -189,7 +190,7 @@ func (c *deadReplay) Run(a *app) error {
 func replay(r *reader, messages []*parked) error {
 	// Messages go back to the queue when their connection is lost, and would be doubled.
 	if r.conn.IsClosed() {
-		return errors.New("the connection to the broker was lost")
+		return errConnectionLost
 	}
 	copies := make([]*rabbit.Outgoing, len(messages))
 	for i, m := range messages {

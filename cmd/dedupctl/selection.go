@@ -45,8 +45,10 @@ func parseTime(text string) (time.Time, error) {
 
 func (f *filter) check() error {
 	// An unset shell variable must not choose every message.
-	if slices.ContainsFunc(f.Reason, func(text string) bool { return strings.TrimSpace(text) == "" }) {
-		return exit(exitUsage, "--reason is empty")
+	for flag, values := range map[string][]string{"--reason": f.Reason, "--type": f.Type, "--routing-key": f.RoutingKey} {
+		if slices.ContainsFunc(values, func(text string) bool { return strings.TrimSpace(text) == "" }) {
+			return exit(exitUsage, "%s is empty", flag)
+		}
 	}
 	if f.Since != nil && f.Until != nil && f.Since.at.After(f.Until.at) {
 		return exit(exitUsage, "--since is later than --until")
@@ -126,6 +128,11 @@ type place struct {
 }
 
 func (m *parked) place() place { return place{m.ParkedAt.Unix(), m.Stamp} }
+
+// inOrder returns messages in the order of parking.
+func inOrder(messages []*parked) []*parked {
+	return slices.SortedStableFunc(slices.Values(messages), func(a, b *parked) int { return a.place().compare(b.place()) })
+}
 
 func (p place) compare(other place) int {
 	return cmp.Or(cmp.Compare(p.parkedAt, other.parkedAt), cmp.Compare(p.stamp.Nanos, other.stamp.Nanos), cmp.Compare(p.stamp.Nonce, other.stamp.Nonce))

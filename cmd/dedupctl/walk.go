@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -91,15 +92,14 @@ type lap struct {
 	inStep, afterStep func([]*parked) error
 	maxStep           int // zero for stepMessages
 
-	ch      *amqp.Channel
-	total   int
-	largest int
-	held    int // Messages that could not be copied stay in hand until the lap ends.
+	ch    *amqp.Channel
+	total int
+	held  int // Messages that could not be copied stay in hand until the lap ends.
 }
 
 func (l *lap) run() error {
 	if err := l.goRound(); err != nil {
-		return fmt.Errorf("stopped, with no message lost: %w", err)
+		return fmt.Errorf("stopped, with no message lost: %w", cmp.Or(l.whyClosed(), err))
 	}
 	return nil
 }
@@ -127,8 +127,8 @@ func (l *lap) goRound() error {
 		if l.app.ctx.Err() != nil {
 			return errInterrupted
 		}
-		// Steps start small, as nothing is known yet of the messages' size.
-		messages, err := l.step(min(l.total-done, done+1, l.maxStep, 1+stepBytes/(1+l.largest)))
+		// A command's first steps are small, as nothing is known yet of the messages' size.
+		messages, err := l.step(min(l.total-done, l.taken+1, l.maxStep, 1+stepBytes/(1+l.largest)))
 		if err == nil && l.afterStep != nil {
 			err = l.afterStep(messages)
 		}
@@ -202,6 +202,7 @@ func (l *lap) take(most int, tag string, unsubscribe func() error) (messages []*
 		idle.Reset(readerPatience)
 		m := &parked{Parked: l.ReadParked(d), delivery: d}
 		m.putBack, m.Stamp = l.PutBack(&d, l.name, l.conn.FrameSize())
+		l.taken++
 		l.largest = max(l.largest, len(d.Body))
 		messages = append(messages, m)
 		if len(messages) == most {
@@ -219,10 +220,10 @@ func (l *lap) take(most int, tag string, unsubscribe func() error) (messages []*
 	return nil, err
 }
 
-// putBack copies the messages that stay to the end of the dead queue.
+// putBack copies the messages that stay to the end of the dead queue, oldest first.
 func (l *lap) putBack(messages []*parked) error {
 	var copies []*rabbit.Outgoing
-	for _, m := range messages {
+	for _, m := range inOrder(messages) {
 		// One that cannot be published again must not stop the others.
 		if !m.removed && m.putBack.Fit(l.conn.FrameSize()) == nil {
 			copies = append(copies, m.putBack)

@@ -58,7 +58,7 @@ func Observe(ctx context.Context, e dedup.Event) {
 	}
 	span.AddEvent("dedup." + string(e.Outcome))
 	span.SetAttributes(attribute.String("dedup.outcome", string(e.Outcome)),
-		attribute.String("dedup.namespace", e.Namespace), attribute.String("dedup.scope", e.Scope))
+		attribute.String("dedup.namespace", validText(e.Namespace)), attribute.String("dedup.scope", validText(e.Scope)))
 }
 
 // Middleware is Watermill middleware that handles each delivery in a span.

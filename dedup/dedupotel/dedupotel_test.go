@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -90,5 +91,20 @@ func TestRepublishedOutputStaysInItsFirstTrace(t *testing.T) {
 			}
 			assert.Equal(t, 1, guard.Events.Count(dedup.Republished))
 		})
+	}
+}
+
+func TestBinaryIDLeavesSpansExportable(t *testing.T) {
+	spans := tracetest.NewSpanRecorder()
+	tracing := dedupotel.New(dedupotel.Config{Provider: sdk.NewTracerProvider(sdk.WithSpanProcessor(spans))})
+	_, err := tracing.Middleware(func(msg *message.Message) ([]*message.Message, error) {
+		return nil, errors.New("no order " + msg.UUID)
+	})(message.NewMessage("\xff\xfe", nil))
+	require.Error(t, err)
+
+	span := spans.Ended()[0]
+	assert.True(t, utf8.ValidString(span.Status().Description))
+	for _, a := range span.Attributes() {
+		assert.True(t, utf8.ValidString(a.Value.AsString()), a.Key)
 	}
 }

@@ -40,6 +40,7 @@ func (t *Tracing) start(ctx context.Context, op operation, transport, topic stri
 	}
 	name := op.name
 	if topic != "" {
+		topic = validText(topic)
 		name += " " + topic
 		attributes = append(attributes, semconv.MessagingDestinationName(topic))
 	}
@@ -50,14 +51,17 @@ func (t *Tracing) start(ctx context.Context, op operation, transport, topic stri
 
 func setID(span trace.Span, msg *message.Message) {
 	if msg.UUID != "" {
-		span.SetAttributes(semconv.MessagingMessageID(msg.UUID[:min(len(msg.UUID), dedup.MaxKey)]))
+		span.SetAttributes(semconv.MessagingMessageID(validText(msg.UUID[:min(len(msg.UUID), dedup.MaxKey)])))
 	}
 }
+
+// validText makes text fit for a span. OTLP refuses a whole batch over one string that is not UTF-8.
+func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
 
 // annotate marks a span as failed. A deferral is no failure.
 func annotate(span trace.Span, err error) {
 	if verdict := dedup.VerdictOf(err); err != nil && (verdict.Kind != dedup.VerdictDefer || verdict.Refusal) {
 		span.SetAttributes(semconv.ErrorType(err))
-		span.SetStatus(codes.Error, err.Error())
+		span.SetStatus(codes.Error, validText(err.Error()))
 	}
 }

@@ -3,6 +3,7 @@ package rabbit
 import (
 	"cmp"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"math/rand/v2"
 	"strconv"
@@ -58,6 +59,18 @@ func ParseStamp(text string) (Stamp, bool) {
 }
 
 func (s Stamp) String() string { return fmt.Sprintf("%d-%08x", s.Nanos, s.Nonce) }
+
+// Revised returns the stamp of a message with the given content, which is to take the
+// place of the one that has s. It has the same rank, and is the same each time, so
+// that an import can tell what it has done before. Without s, it is a new stamp.
+func (s Stamp) Revised(content string) Stamp {
+	if s == (Stamp{}) {
+		return NewStamp()
+	}
+	// The low bit makes sure that it differs from s.
+	s.Nonce ^= crc32.ChecksumIEEE([]byte(content)) | 1
+	return s
+}
 
 // Parked is a message in a dead queue.
 type Parked struct {
@@ -160,14 +173,11 @@ func (q Queues) PutBack(d *amqp.Delivery, reader string, frameSize int) (*Outgoi
 // NamesReader reports whether a copy from [Queues.PutBack] had room to note its reader.
 func NamesReader(out *Outgoing) bool { return out.Headers[headerSeenBy] != nil }
 
-// Park reverses [Queues.ReadParked]. The copy keeps the rank of p, but is another
-// message, and so has a stamp of its own.
+// Park reverses [Queues.ReadParked].
 func (q Queues) Park(p Parked) *Outgoing {
 	out := Copy(&p.Message, p.History, q.Dead())
 	out.setPriorityAside()
-	stamp := NewStamp()
-	stamp.Nanos = cmp.Or(p.Stamp.Nanos, stamp.Nanos)
-	out.note(headerStamp, stamp.String())
+	out.note(headerStamp, p.Stamp.String())
 	out.Spare = deliveryCountRoom
 	return out
 }
