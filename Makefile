@@ -35,7 +35,7 @@ lint:
 soak:
 	go -C test test -tags soak -count=1 -p 1 -parallel 4 -timeout 60m -v ./faults
 	go -C test test -tags soak -count=1 -parallel 4 -timeout 20m ./pubsub
-	go test -tags soak -count=1 -timeout 20m -v -run 'FiftyThousand|Runbook' ./cmd/dedupctl
+	go test -tags soak -count=1 -timeout 20m -v -run 'FiftyThousand|Runbook|DeadNode' ./cmd/dedupctl
 
 # The tests on the oldest supported servers. Needs micromamba.
 versions:

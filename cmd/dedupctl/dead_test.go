@@ -529,10 +529,10 @@ func TestQueuesCountsEveryHelper(t *testing.T) {
 func TestReplayNeedsFewLapsThoughClocksDiffer(t *testing.T) {
 	r := newDeadRig(t).declare(nil)
 	const total, maxStep = 1500, 50
-	// Two replicas park two messages a second each, and the clock of one is two seconds ahead.
+	// Two replicas park two messages a second each, and the clock of one is ten seconds ahead.
 	var messages []amqp.Publishing
 	for i := range total {
-		messages = append(messages, parkedCopy(amqp.Delivery{MessageId: fmt.Sprint(i)}, "boom", night.Add(time.Duration(i/4+i%2*2)*time.Second)))
+		messages = append(messages, parkedCopy(amqp.Delivery{MessageId: fmt.Sprint(i)}, "boom", night.Add(time.Duration(i/4+i%2*10)*time.Second)))
 	}
 	broker().Publish(t, r.dead, messages...)
 	reader, all := r.inProcess(), &selection{}

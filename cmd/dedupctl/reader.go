@@ -11,12 +11,8 @@ import (
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
-const (
-	// lockPatience is how long a command waits for another to finish.
-	lockPatience = 2 * time.Minute
-	// readerPatience is how long it waits for a message that somebody else may hold.
-	readerPatience = 3 * time.Second
-)
+// readerPatience is how long a command waits for a message that somebody else may hold.
+const readerPatience = 3 * time.Second
 
 var (
 	errInterrupted    = errors.New("interrupted")
@@ -40,8 +36,8 @@ type reader struct {
 	app    *app
 	conn   *rabbit.Conn
 	sender *rabbit.Sender
-	name   string // what it notes on the messages that it has seen
-	locked bool
+	name   string        // what it notes on the messages that it has seen
+	turn   *amqp.Channel // set while it has the lock
 	noBar  bool
 	closed <-chan *amqp.Error
 
@@ -105,6 +101,12 @@ func (r *reader) whyClosed() error {
 	return fmt.Errorf("%w: %w", errConnectionLost, cause)
 }
 
+// inTime gives up on a broker that hangs.
+func (r *reader) inTime(fn func() error) error {
+	defer time.AfterFunc(8*serverTimeout, r.conn.Abort).Stop()
+	return fn()
+}
+
 // request runs fn on a channel of its own, and gives up on a broker that hangs.
 func request(conn *rabbit.Conn, fn func(*amqp.Channel) error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), 4*serverTimeout)
@@ -118,64 +120,6 @@ func inspectQueue(conn *rabbit.Conn, name string) (state amqp.Queue, err error) 
 		return err
 	})
 	return state, err
-}
-
-// lock waits for this command's turn, as two that read at once would each miss
-// what the other holds. The broker ends the turn of a command that is killed.
-func (r *reader) lock() error {
-	if r.locked {
-		return nil
-	}
-	free, err := r.poll(time.Second, r.tryLock)
-	if !free && err == nil {
-		fmt.Fprintf(r.app.log, "dedupctl: waiting for another command that is reading %s\n", escape(r.Dead()))
-		free, err = r.poll(lockPatience, r.tryLock)
-	}
-	if err != nil {
-		return err
-	}
-	if !free {
-		return exit(exitRefused, "another command is still reading %s; try again when it has ended", r.Dead())
-	}
-	alone, err := r.poll(readerPatience, func() (bool, error) {
-		state, err := inspectQueue(r.conn, r.Dead())
-		return state.Consumers == 0, err
-	})
-	if !alone && err == nil {
-		fmt.Fprintf(r.app.log, "dedupctl: %s has another consumer; the messages that it holds will be missed\n", escape(r.Dead()))
-	}
-	return err
-}
-
-// tryLock reports whether the command may go on. One that cannot declare the
-// lock goes on without it, which can miss messages but loses none.
-func (r *reader) tryLock() (free bool, err error) {
-	if len(r.Lock()) > rabbit.MaxName {
-		return true, nil
-	}
-	err = request(r.conn, func(ch *amqp.Channel) error {
-		_, err := ch.QueueDeclare(r.Lock(), false, false, true, false, amqp.Table{"x-queue-type": "classic"})
-		return err
-	})
-	r.locked = err == nil
-	if rabbit.HasCode(err, amqp.ResourceLocked) {
-		return false, nil
-	}
-	if rabbit.HasCode(err, amqp.AccessRefused, amqp.PreconditionFailed) {
-		return true, nil
-	}
-	return r.locked, err
-}
-
-func (r *reader) unlock() error {
-	if !r.locked {
-		return nil
-	}
-	r.locked = false
-	return request(r.conn, func(ch *amqp.Channel) error {
-		_, err := ch.QueueDelete(r.Lock(), false, false, false)
-		return err
-	})
 }
 
 // poll reports whether condition came true within patience.

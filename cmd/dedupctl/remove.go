@@ -81,9 +81,7 @@ func (c *removal) run(a *app, how remover) error {
 		return nil
 	case how.confirm != nil && len(places) > 0:
 		// Nobody should have to wait for an answer that may never come.
-		if err := r.unlock(); err != nil {
-			return err
-		}
+		r.unlock()
 		if err := how.confirm(len(places)); err != nil {
 			return err
 		}

@@ -105,11 +105,6 @@ func (l *lap) run() error {
 }
 
 func (l *lap) goRound() error {
-	state, err := inspectQueue(l.conn, l.Dead())
-	if err != nil || state.Messages == 0 {
-		return err
-	}
-	l.total = state.Messages
 	if err := l.inTime(func() (err error) {
 		l.ch, err = l.conn.Channel()
 		return err
@@ -117,6 +112,13 @@ func (l *lap) goRound() error {
 		return err
 	}
 	defer l.handBack()
+	known, err := l.poll(4*serverTimeout, l.count)
+	if !known && err == nil {
+		err = errors.New("the broker does not say how many messages there are")
+	}
+	if err != nil || l.total == 0 {
+		return err
+	}
 	bar := l.app.progress(!l.noBar, l.total)
 	defer bar.Close()
 
@@ -156,10 +158,34 @@ func (l *lap) handBack() {
 	})
 }
 
-// inTime gives up on a broker that hangs.
-func (l *lap) inTime(fn func() error) error {
-	defer time.AfterFunc(8*serverTimeout, l.conn.Abort).Stop()
-	return fn()
+// count reports whether it has found out how many messages the lap must take. A quorum
+// queue gives a count of zero also while its leader is slow or away, so that is checked
+// by asking for a message.
+func (l *lap) count() (known bool, err error) {
+	state, err := inspectQueue(l.conn, l.Dead())
+	l.total = state.Messages
+	if err != nil || l.total > 0 {
+		return true, err
+	}
+	err = l.inTime(func() error {
+		d, found, err := l.ch.Get(l.Dead(), false)
+		known = !found
+		if err != nil || !found {
+			return err
+		}
+		head := []*parked{l.inHand(d, "")}
+		return errors.Join(l.putBack(head), l.ack(head))
+	})
+	return known, err
+}
+
+// inHand reads a delivery, and prepares its copy, which names seenBy as its reader.
+func (l *lap) inHand(d amqp.Delivery, seenBy string) *parked {
+	m := &parked{Parked: l.ReadParked(d), delivery: d}
+	m.putBack, m.Stamp = l.PutBack(&d, seenBy, l.conn.FrameSize())
+	l.taken++
+	l.largest = max(l.largest, len(d.Body))
+	return m
 }
 
 // step takes up to most messages, and settles them. It subscribes for them, as acks
@@ -200,11 +226,7 @@ func (l *lap) take(most int, tag string, unsubscribe func() error) (messages []*
 	defer idle.Stop()
 	for d := range deliveries {
 		idle.Reset(readerPatience)
-		m := &parked{Parked: l.ReadParked(d), delivery: d}
-		m.putBack, m.Stamp = l.PutBack(&d, l.name, l.conn.FrameSize())
-		l.taken++
-		l.largest = max(l.largest, len(d.Body))
-		messages = append(messages, m)
+		messages = append(messages, l.inHand(d, l.name))
 		if len(messages) == most {
 			return messages, nil
 		}

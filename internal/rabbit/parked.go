@@ -23,7 +23,7 @@ const (
 // deliveryCountRoom is for the count that a quorum queue adds to a delivery.
 const deliveryCountRoom = 32
 
-// Lock exists while a dedupctl command reads the dead queue. It is exclusive, and empty.
+// Lock is empty. Its consumer is the dedupctl command that is reading the dead queue.
 func (q Queues) Lock() string { return q.own() + "lock" }
 
 // Stamp names one parked message, and keeps its rank among those parked in the
