@@ -107,9 +107,10 @@ groups:
             dedupctl outbox gives each topic's first event, and why it failed.
             If it shows no failures, check that a relay is running and keeping up.
 
+      # It looks back, so that a restart or a count that the broker misses does not start the hours anew.
       - alert: DedupDeadQueueNotEmpty
         expr: |
-          max by (dedup_namespace, queue) (dedup_queue_messages{state="parked"}) > 0
+          max by (dedup_namespace, queue) (max_over_time(dedup_queue_messages{state="parked"}[5m])) > 0
         for: 6h
         labels: {severity: warning}
         annotations:

@@ -175,7 +175,7 @@ tests:
   - name: parked messages that stay
     interval: 1m
     input_series:
-      - {series: 'dedup_queue_messages{dedup_namespace="n", queue="bad", state="parked"}', values: 3x400}
+      - {series: 'dedup_queue_messages{dedup_namespace="n", queue="bad", state="parked"}', values: 3x100 0 3x100 stale 3x200}
       - {series: 'dedup_queue_messages{dedup_namespace="n", queue="good", state="parked"}', values: 3x100 0x300}
     alert_rule_test:
       - {alertname: DedupDeadQueueNotEmpty, eval_time: 2m, exp_alerts: []}

@@ -553,13 +553,38 @@ func TestReplayNeedsFewLapsThoughClocksDiffer(t *testing.T) {
 	assert.Less(t, steps, 10*total/maxStep, "that is ten laps")
 }
 
-func TestMessageGrownPastTheFrameIsExplained(t *testing.T) {
-	r := newDeadRig(t)
-	broker().Declare(t, r.dead, testenv.Quorum())
-	broker().Declare(t, r.queue, amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": r.dead})
-	frame := r.inProcess().conn.FrameSize()
-	broker().Publish(t, r.queue, amqp.Publishing{MessageId: "grown", Expiration: "1", Headers: amqp.Table{"h": strings.Repeat("x", frame-100)}})
-	r.awaitDepth(r.dead, 1)
+// It changes frame_max, so it uses the broker on which no test depends on that.
+func TestMessageGrownPastTheFrameCanBeFreed(t *testing.T) {
+	t.Parallel()
+	server, queue := managed(), testenv.Name(t)
+	r := deadRig{ctl{t, []string{"DEDUP_AMQP=" + server.URL()}}, queue, queue + ".dead"}
+	server.DeleteAtEnd(t, r.queue)
+	server.Declare(t, r.dead, testenv.Quorum())
+	server.Declare(t, r.queue, amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": r.dead})
+	server.Publish(t, r.queue, amqp.Publishing{MessageId: "grown", Expiration: "1", Headers: amqp.Table{"h": strings.Repeat("x", 128<<10-100)}})
+	testenv.AwaitCount(t, "parked messages", 1, func() int { return server.Depth(t, r.dead) })
 	assert.Contains(t, r.do(exitFailed, "summary"), "raise frame_max")
-	r.awaitDepth(r.dead, 1)
+
+	server.Ctl("eval", "application:set_env(rabbit, frame_max, 1048576).")
+	assert.Equal(t, "deleted  1\n", r.do(0, "delete", "grown", "--yes"))
+}
+
+func TestSlowLeaderDoesNotMakeTheQueueLookEmpty(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	ids, reader, leader := r.park(0, 3), r.inProcess(), "('%2F_"+r.dead+"')."
+	require.NoError(t, reader.lock())
+	broker().Ctl("eval", "sys:suspend"+leader)
+	var visits testenv.Ledger
+	ended := make(chan error, 1)
+	go func() {
+		ended <- reader.visitEach(func(m *parked) error {
+			visits.Add(m.id())
+			return nil
+		})
+	}()
+	time.Sleep(time.Second) // The broker waits a quarter of that for each count.
+	broker().Ctl("eval", "sys:resume"+leader)
+	require.NoError(t, <-ended)
+	assert.Equal(t, len(ids), visits.Keys())
+	assert.Equal(t, ids, r.listed())
 }

@@ -156,6 +156,16 @@ func TestDoctorPassesHealthyQueuesAndNamesMissingRights(t *testing.T) {
 	assert.Contains(t, c.faults("orders")["right to read orders"].Found, "orders.dedup.part.1")
 }
 
+func TestDoctorPassesOtherSafeDeadQueuesAndALock(t *testing.T) {
+	c := newClinic(t)
+	c.declare("plain.dead", nil)
+	c.declare("endless.dead", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(1_000_000)})
+	c.consume(consumer.Queue{Name: "plain"}, consumer.Queue{Name: "endless"})
+	c.run(0, "dead", "summary", "plain")
+	c.run(0, "doctor", "plain", "endless")
+	c.run(0, "doctor", "plain", "endless", c.management)
+}
+
 func TestDoctorFindsWrongHelpersAndTouchesNoMessage(t *testing.T) {
 	c := newClinic(t)
 	q := rabbit.Queues("orders")
@@ -163,7 +173,7 @@ func TestDoctorFindsWrongHelpersAndTouchesNoMessage(t *testing.T) {
 	wrong := map[string]amqp.Table{
 		q.Delay(time.Second):      {"x-message-ttl": int32(60_000)},
 		q.Delay(30 * time.Second): {"x-dead-letter-routing-key": "elsewhere"},
-		q.Dead():                  {"x-max-length": int32(10)},
+		q.Dead():                  {"x-max-length": int32(10), "x-delivery-limit": int32(20)},
 		q.Due():                   {"x-expires": int32(3_600_000)},
 		q.Active():                {"x-single-active-consumer": false},
 		q.Partition(1):            {"x-delivery-limit": int32(3)},

@@ -3,18 +3,21 @@ package main
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
+	"al.essio.dev/pkg/shellescape"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
+
+// ampleDeliveryLimit is more than killed commands and tools that look by requeueing will spend.
+const ampleDeliveryLimit = 1000
 
 // decisiveArguments are those that decide what becomes of a helper's messages.
 // Others, such as where its replicas are, are the operator's business.
@@ -53,37 +56,14 @@ func (c *doctor) checkBroker(ctx context.Context, dialer *rabbit.Dialer, api *ma
 	if host != nil {
 		host.checkPolicies(queues, r)
 	}
-	// This comes last, as a broker under an alarm stops reading from a connection that publishes.
-	err = tryCopy(ctx, conn)
+	sender := rabbit.NewSender(dialer, serverTimeout)
+	defer sender.Close(0)
+	err = sender.Probe()
 	fix := "Look for a memory or disk alarm: the broker takes no messages, so none can be retried or parked."
 	if rabbit.HasCode(err, amqp.AccessRefused) {
 		fix = "Give the user the write right on amq.default: without it no message can be retried or parked."
 	}
 	r.attempt("right to make copies", err, fix)
-}
-
-// tryCopy publishes as the consumer does, but to a queue that does not exist.
-func tryCopy(ctx context.Context, conn *rabbit.Conn) error {
-	ctx, cancel := context.WithTimeout(ctx, serverTimeout)
-	defer cancel()
-	return conn.WithChannel(ctx, func(ch *amqp.Channel) error {
-		closed := ch.NotifyClose(make(chan *amqp.Error, 1))
-		if err := ch.Confirm(false); err != nil {
-			return err
-		}
-		confirm, err := ch.PublishWithDeferredConfirm("", "dedupctl.doctor."+rand.Text(), false, false, amqp.Publishing{})
-		if err != nil || confirm.Wait() {
-			return err
-		}
-		select {
-		case refusal := <-closed:
-			if refusal != nil && refusal.Server {
-				return refusal
-			}
-		case <-ctx.Done():
-		}
-		return errors.New("the broker did not confirm a message")
-	})
 }
 
 // queueExam checks one queue and its helpers, without getting or consuming from any.
@@ -127,7 +107,7 @@ func (e *queueExam) run(ctx context.Context) error {
 	}
 	e.checkPresence()
 	e.checkDepths()
-	return cmp.Or(e.checkShapes(ctx), e.checkReadRight(ctx))
+	return cmp.Or(e.checkShapes(ctx), e.checkReadRight())
 }
 
 // shapeOf returns how a queue that exists was declared, and whether it could find out.
@@ -217,7 +197,8 @@ func (e *queueExam) checkDepths() {
 	for _, name := range slices.Sorted(maps.Keys(e.found)) {
 		switch state := e.found[name]; {
 		case name == e.queue.Dead():
-			e.report.check("queue "+name, state.Messages == 0, fmt.Sprintf("%d parked", state.Messages), "See why with dedupctl dead list, mend the cause, and replay them.")
+			e.report.check("queue "+name, state.Messages == 0, fmt.Sprintf("%d parked", state.Messages),
+				"See why with dedupctl dead summary "+shellescape.Quote(string(e.queue))+", and follow docs/dead-letters.md.")
 		case e.queue.IsPartition(name) && state.Messages > 0 && state.Consumers == 0:
 			e.report.check("queue "+name, false, fmt.Sprintf("no consumer, %d messages ready", state.Messages), "Start or resume a consumer.")
 		}
@@ -232,9 +213,7 @@ func (e *queueExam) checkShapes(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		// How long a temporary queue's helpers last is no matter of safety.
-		mayExpire := name != e.queue.Dead() && (e.main.Temporary() || !e.mainKnown)
-		switch wrong := differences(got, want, mayExpire); {
+		switch wrong := differences(got, want, e.freeArguments(name, got)); {
 		case !known:
 			unseen++
 		case len(wrong) == 0:
@@ -254,7 +233,21 @@ func (e *queueExam) checkShapes(ctx context.Context) error {
 	return nil
 }
 
-func differences(got, want rabbit.Shape, mayExpire bool) (wrong []string) {
+// freeArguments returns those of a helper that may differ from ours without harm.
+func (e *queueExam) freeArguments(name string, got rabbit.Shape) []string {
+	kind := cmp.Or(rabbit.Text(got.Args["x-queue-type"]), "classic")
+	switch {
+	// Many queues had a dead queue before they had this consumer.
+	case name == e.queue.Dead() && (kind == "classic" || kind == "quorum" && got.DeliveryLimit() >= ampleDeliveryLimit):
+		return []string{"x-queue-type", "x-delivery-limit"}
+	// How long a temporary queue's helpers last is no matter of safety.
+	case name != e.queue.Dead() && (e.main.Temporary() || !e.mainKnown):
+		return []string{"x-expires"}
+	}
+	return nil
+}
+
+func differences(got, want rabbit.Shape, free []string) (wrong []string) {
 	if !got.Durable || got.AutoDelete {
 		wrong = append(wrong, "it is transient or auto-delete")
 	}
@@ -266,7 +259,7 @@ func differences(got, want rabbit.Shape, mayExpire bool) (wrong []string) {
 	}
 	for _, name := range decisiveArguments {
 		has, needs := show(got.Args[name]), show(want.Args[name])
-		if has != needs && (name != "x-expires" || !mayExpire) {
+		if has != needs && !slices.Contains(free, name) {
 			wrong = append(wrong, fmt.Sprintf("%s is %s, and must be %s", name, has, needs))
 		}
 	}
@@ -275,12 +268,10 @@ func differences(got, want rabbit.Shape, mayExpire bool) (wrong []string) {
 
 // checkReadRight asks to consume with a priority that is no number. The broker checks
 // the right first and then refuses the argument, so there never is a consumer.
-func (e *queueExam) checkReadRight(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, serverTimeout)
-	defer cancel()
+func (e *queueExam) checkReadRight() error {
 	var refused []string
 	for _, name := range append([]string{string(e.queue)}, slices.Sorted(maps.Keys(e.found))...) {
-		err := e.conn.WithChannel(ctx, func(ch *amqp.Channel) error {
+		err := request(e.conn, func(ch *amqp.Channel) error {
 			_, err := ch.Consume(name, "", false, false, false, false, amqp.Table{"x-priority": "none"})
 			return err
 		})

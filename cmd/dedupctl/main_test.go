@@ -97,7 +97,7 @@ func TestIncident(t *testing.T) {
 	testenv.AwaitCount(t, "the metric", 1, func() int { return metric("dead_lettered") })
 
 	ctl := ctl{t, []string{"DEDUP_STORE=" + server.URL(), "DEDUP_AMQP=" + broker().URL()}}
-	assert.Regexp(t, `MEND +queue orders.dead +1 parked\n.*dedupctl dead list`, ctl.run(exitNo, "doctor", "orders"))
+	assert.Regexp(t, `MEND +queue orders.dead +1 parked\n.*dedupctl dead summary orders.*docs/dead-letters.md`, ctl.run(exitNo, "doctor", "orders"))
 	assert.Regexp(t, `stuck +2 +20\d\d-\S+ +11 +the card service said no`, ctl.run(0, "dead", "list", "orders"))
 	assert.Regexp(t, `(?s)reason +the card service said no.*routing_key +orders.*{"total":5}`, ctl.run(0, "dead", "show", "orders", "stuck"))
 	assert.Regexp(t, "state +absent", ctl.run(exitNo, "key", "show", "billing", "orders", "stuck"))

@@ -131,7 +131,7 @@ func (m *management) read(ctx context.Context, vhost string) (*virtualHost, erro
 	return host, nil
 }
 
-// helpersOf returns the names of q's helpers, sorted.
+// helpersOf returns the names of q's helpers, sorted. The lock is left out, as it holds nothing.
 func (h *virtualHost) helpersOf(q rabbit.Queues) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(h.queues)), func(name string) bool { return !q.IsHelper(name) })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(h.queues)), func(name string) bool { return !q.IsHelper(name) || name == q.Lock() })
 }
