@@ -165,7 +165,6 @@ func TestSummaryAndFilters(t *testing.T) {
 		{[]string{"--type", "paid", "--routing-key", "eu"}, []string{"c"}},
 		{[]string{"--type", "paid", "--limit", "1"}, []string{"a"}},
 		{[]string{"b", "c", "--type", "voided", "--type", "paid"}, []string{"b", "c"}},
-		{[]string{"--type", "pai"}, nil},
 	} {
 		assert.Equal(t, test.want, r.listed(test.flags...), test.flags)
 		var exported []string
@@ -178,6 +177,11 @@ func TestSummaryAndFilters(t *testing.T) {
 		for _, command := range []string{"replay", "delete"} {
 			assert.Equal(t, fmt.Sprintf("would %s  %d\n", command, len(test.want)), r.do(0, command, append(test.flags, "--dry-run")...))
 		}
+	}
+
+	assert.Empty(t, r.listed("--type", "pai"))
+	for _, args := range [][]string{{"replay"}, {"export"}, {"delete", "--yes"}} {
+		assert.Contains(t, r.do(exitNo, args[0], append(args[1:], "--type", "pai")...), "no parked message matches")
 	}
 
 	assert.Equal(t, "deleted  1\n", r.do(0, "delete", "--reason", "timeout", "--limit", "1", "--yes"))
@@ -422,6 +426,34 @@ func TestInterruptedPacedReplayGoesOnInOrder(t *testing.T) {
 	assert.Equal(t, ids, r.drain(r.queue))
 }
 
+func TestHangUpAndRepeatedSignalDoubleNothing(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	ids := r.park(0, 100)
+	for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGTERM} {
+		before := broker().Depth(t, r.queue)
+		slow := r.command("replay", "--all", "--rate", "2")
+		require.NoError(t, slow.Start())
+		testenv.AwaitCount(t, "a replay", 1, func() int { return min(broker().Depth(t, r.queue)-before, 1) })
+		// timeout signals its command, and then its whole process group.
+		require.NoError(t, slow.Process.Signal(signal))
+		time.Sleep(time.Millisecond)
+		_ = slow.Process.Signal(signal)
+		require.Error(t, slow.Wait())
+		require.Equal(t, exitFailed, slow.ProcessState.ExitCode(), signal)
+	}
+	r.do(0, "replay", "--all")
+	assert.Equal(t, ids, r.drain(r.queue))
+}
+
+func TestDeadQueuesOwnNameIsRefused(t *testing.T) {
+	r := newDeadRig(t).declare(nil)
+	for _, command := range []string{"queues", "doctor"} {
+		out := r.run(exitNo, command, r.dead)
+		assert.Contains(t, out, "give the name "+r.queue)
+		assert.NotContains(t, out, "Start a consumer")
+	}
+}
+
 func TestKilledReplayLosesNothingAndFreesItsTurn(t *testing.T) {
 	r := newDeadRig(t).declare(amqp.Table{"x-delivery-limit": 20})
 	ids := r.park(0, 600)
@@ -549,7 +581,6 @@ func TestReplayNeedsFewLapsThoughClocksDiffer(t *testing.T) {
 		return discard(reader, messages)
 	}))
 	assert.Equal(t, places, removed)
-	t.Log(steps)
 	assert.Less(t, steps, 10*total/maxStep, "that is ten laps")
 }
 
@@ -586,5 +617,6 @@ func TestSlowLeaderDoesNotMakeTheQueueLookEmpty(t *testing.T) {
 	broker().Ctl("eval", "sys:resume"+leader)
 	require.NoError(t, <-ended)
 	assert.Equal(t, len(ids), visits.Keys())
+	reader.unlock()
 	assert.Equal(t, ids, r.listed())
 }

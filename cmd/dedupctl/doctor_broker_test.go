@@ -290,6 +290,11 @@ func TestPolicyIsJudgedWithTheQueuesOwnArguments(t *testing.T) {
 	}
 }
 
+func TestManagementPortIsNotTakenForAMQP(t *testing.T) {
+	t.Parallel()
+	assert.Contains(t, ctl{t, []string{"DEDUP_AMQP=" + testenv.AMQPURL(managed().management)}}.run(exitFailed, "queues", "orders"), "check the port")
+}
+
 func TestDoctorKeepsTheManagementPasswordToItself(t *testing.T) {
 	c := newClinic(t)
 	for address, want := range map[string]struct {

@@ -81,6 +81,10 @@ type queueExam struct {
 
 func (e *queueExam) run(ctx context.Context) error {
 	name := string(e.queue)
+	if err := refuseDeadName(e.conn, e.queue); err != nil {
+		e.report.attempt("queue "+name, err, "Name the queue that is consumed: its dead queue is checked with it.")
+		return nil
+	}
 	state, err := inspectQueue(e.conn, name)
 	switch {
 	case rabbit.HasCode(err, amqp.NotFound):

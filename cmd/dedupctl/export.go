@@ -55,6 +55,9 @@ func (c *deadExport) Run(a *app) error {
 	if err != nil {
 		return fmt.Errorf("the export is incomplete: %w", err)
 	}
+	if count == 0 && (c.given() || len(c.IDs) > 0) {
+		return errNoMatch
+	}
 	if isTerminal(a.log) {
 		fmt.Fprintf(a.log, "exported %d; they are still parked\n", count)
 	}

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/alecthomas/kong"
 )
@@ -76,8 +77,13 @@ type app struct {
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal ends it at once
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // Under nohup it must go on.
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
+	// A later signal ends it at once. One that comes right away is an echo, as from timeout.
+	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, stop) })
 	// A closed pipe becomes an error, so that a command can put back what it has in hand.
 	signal.Ignore(syscall.SIGPIPE)
 	os.Exit((&app{cli: &cli{}, ctx: ctx, in: os.Stdin, out: os.Stdout, log: os.Stderr}).run(os.Args[1:]))

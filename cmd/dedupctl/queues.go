@@ -53,6 +53,9 @@ func (c *queues) Run(a *app) error {
 		if a.ctx.Err() != nil {
 			return errInterrupted
 		}
+		if err := refuseDeadName(conn, q); err != nil {
+			return err
+		}
 		state, err := countQueue(conn, q, likelyDelays(c.Delay))
 		if err != nil {
 			return err
@@ -66,6 +69,18 @@ func (c *queues) Run(a *app) error {
 		return err
 	}
 	return exit(exitNo, "there is no queue %s", strings.Join(missing, ", "))
+}
+
+// refuseDeadName returns an error if q is a dead queue, unless it is consumed and so has one itself.
+func refuseDeadName(conn *rabbit.Conn, q rabbit.Queues) error {
+	owner, isDead := strings.CutSuffix(string(q), rabbit.Queues("").Dead())
+	if !isDead || len(q.Dead()) > rabbit.MaxName {
+		return nil
+	}
+	if _, err := inspectQueue(conn, q.Dead()); !rabbit.HasCode(err, amqp.NotFound) {
+		return nil
+	}
+	return exit(exitNo, "%s is a dead queue; give the name %s", q, owner)
 }
 
 func (s queueState) row() []string {

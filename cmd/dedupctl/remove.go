@@ -29,8 +29,9 @@ type removal struct {
 	All    bool `help:"Choose every parked message."`
 	DryRun bool `help:"Only count the messages."`
 
-	count int             // the messages removed, or those that a dry run would remove
-	found map[string]bool // of the IDs that were given
+	count   int             // the messages removed, or those that a dry run would remove
+	found   map[string]bool // of the IDs that were given
+	matched bool            // whether any message did
 }
 
 // remover is what replay and delete each do their own way.
@@ -94,6 +95,7 @@ func (c *removal) run(a *app, how remover) error {
 }
 
 func (c *removal) noteFound(m *parked) {
+	c.matched = true
 	if len(c.IDs) > 0 {
 		c.found[m.id()] = true
 	}
@@ -142,10 +144,15 @@ func (c *removal) report(a *app, failure error, result any, did, wouldDo string)
 	for _, id := range missing {
 		rows = append(rows, []string{"not found", id})
 	}
-	if err := a.print(result, rows...); err != nil || len(missing) == 0 {
+	switch err := a.print(result, rows...); {
+	case err != nil:
 		return err
+	case len(missing) > 0:
+		return exit(exitNo, "")
+	case c.given() && !c.matched:
+		return errNoMatch
 	}
-	return exit(exitNo, "")
+	return nil
 }
 
 type deadReplay struct {

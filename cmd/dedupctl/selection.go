@@ -21,6 +21,9 @@ type filter struct {
 	RoutingKey []string `sep:"none" placeholder:"KEY" help:"Only those that first came with exactly this routing key."`
 }
 
+// errNoMatch keeps a mistyped filter from passing for work that is done.
+var errNoMatch = exit(exitNo, "no parked message matches; dead summary shows what is there")
+
 // moment is a time that is given in full, or as how long ago it was.
 type moment struct{ at time.Time }
 

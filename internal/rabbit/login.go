@@ -115,6 +115,8 @@ func explainHandshake(err error) error {
 		return errors.New("the connection closed during the handshake")
 	case HasCode(err, amqp.AccessRefused), refusesVhost(err):
 		return fmt.Errorf("%w: %w", ErrLoginRefused, err)
+	case HasCode(err, amqp.FrameError):
+		return fmt.Errorf("it did not answer in AMQP, so check the port, and amqp:// or amqps://: %w", err)
 	}
 	return err
 }
