@@ -149,7 +149,7 @@ func TestDoctorPassesHealthyQueuesAndNamesMissingRights(t *testing.T) {
 	const write, read = `^(amq\.default|orders)$`, `^(orders(\..*)?|shop)$` // as in docs/queues.md
 	c.permit("^$", write, read)
 	assert.Regexp(t, "skip +arguments", c.run(0, "doctor", "orders"))
-	assert.Contains(t, c.run(0, "doctor", "orders", c.management), "13 of 13 are right")
+	assert.Contains(t, c.run(0, "doctor", "orders", c.management), "14 of 14 are right")
 	c.permit("^$", "^orders$", read)
 	assert.Contains(t, c.faults("orders")["right to make copies"].Fix, "amq.default")
 	c.permit(".*", write, `^orders(\.dead)?$`)
