@@ -153,3 +153,14 @@ groups:
           description: |
             They are held and spend no attempts, until one succeeds.
             The consumer's Health has the latest error. Mend the service that it names.
+
+      - alert: DedupHandlersStuck
+        expr: |
+          dedup_consumer_slots_in_use >= dedup_consumer_slots
+          and on (instance) sum by (instance) (rate(dedup_outcomes_total{outcome=~"handled|failed|duplicate"}[5m])) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Every slot of {{ $labels.dedup_namespace }}/{{ $labels.queue }} is taken, and no handler returns"
+          description: |
+            Unless the store is down or handlers take this long, they hang. Restart that replica.

@@ -243,3 +243,23 @@ tests:
               description: |
                 They are held and spend no attempts, until one succeeds.
                 The consumer's Health has the latest error. Mend the service that it names.
+
+  - name: handlers that hang, but not ones that are all busy
+    interval: 1m
+    input_series:
+      - {series: 'dedup_consumer_slots_in_use{dedup_namespace="n", queue="q", instance="hangs"}', values: 8x30}
+      - {series: 'dedup_consumer_slots{dedup_namespace="n", queue="q", instance="hangs"}', values: 8x30}
+      - {series: 'dedup_outcomes_total{outcome="handled", instance="hangs"}', values: 5x30}
+      - {series: 'dedup_consumer_slots_in_use{dedup_namespace="n", queue="q", instance="busy"}', values: 8x30}
+      - {series: 'dedup_consumer_slots{dedup_namespace="n", queue="q", instance="busy"}', values: 8x30}
+      - {series: 'dedup_outcomes_total{outcome="handled", instance="busy"}', values: 5+5x30}
+    alert_rule_test:
+      - {alertname: DedupHandlersStuck, eval_time: 10m, exp_alerts: []}
+      - alertname: DedupHandlersStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, dedup_namespace: "n", queue: q, instance: hangs}
+            exp_annotations:
+              summary: Every slot of n/q is taken, and no handler returns
+              description: |
+                Unless the store is down or handlers take this long, they hang. Restart that replica.

@@ -160,7 +160,7 @@ func startPrometheus(t *testing.T, targets []string) string {
 func TestAlertRules(t *testing.T) {
 	t.Parallel()
 	promtool := testenv.Tool(t, "promtool")
-	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "12 rules found")
+	assert.Contains(t, output(t, promtool, "check", "config", "deploy/prometheus.yml"), "13 rules found")
 	assert.Contains(t, output(t, promtool, "test", "rules", "deploy/alerts_test.yml"), "SUCCESS")
 }
 

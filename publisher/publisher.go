@@ -189,6 +189,9 @@ func (p *Publisher) publish(topic string, messages []*message.Message) (rabbit.T
 
 	declareErr := p.declare(exchange)
 	tally, err := p.sender.Send(outgoing...)
+	if errors.Is(err, ErrUnroutable) {
+		err = fmt.Errorf("%w; declare or bind its queue first (exchange %.80q, first routing key %.80q)", err, exchange, outgoing[0].Key)
+	}
 	if errors.Is(err, ErrRefused) {
 		p.declared.Remove(exchange)
 		err = errors.Join(err, declareErr)
