@@ -2,6 +2,7 @@ package consumer
 
 import (
 	"context"
+	"log/slog"
 	"strconv"
 	"time"
 
@@ -46,12 +47,14 @@ func (s *subscription) report(j *job, d policy.Decision) {
 	}
 	id := s.identity(j)
 	id.Key = id.Key[:min(len(id.Key), dedup.MaxKey)]
-	log := s.log.With("namespace", id.Namespace, "scope", id.Scope, "key", id.Key, "id", j.id(), "attempts", d.History.Attempts)
+	log := func() *slog.Logger { // Deferrals are frequent, and are not logged.
+		return s.log.With("namespace", id.Namespace, "scope", id.Scope, "key", id.Key, "id", j.id(), "attempts", d.History.Attempts)
+	}
 	switch d.Outcome {
 	case dedup.Retried:
-		log.Warn("consumer: a message failed and will be retried", "in", d.Delay, "error", d.Err)
+		log().Warn("consumer: a message failed and will be retried", "in", d.Delay, "error", d.Err)
 	case dedup.DeadLettered:
-		log.Error("consumer: a message was parked", "to", s.Dead(), "error", d.Err)
+		log().Error("consumer: a message was parked", "to", s.Dead(), "error", d.Err)
 	}
 	s.observe(dedup.Event{ID: id, Outcome: d.Outcome, Duration: d.Delay, Err: d.Err})
 }
