@@ -15,7 +15,7 @@ payments:
 quick:
 	go test ./dedup $(addprefix ./dedup/,dedupotel dedupprom inbox memstore outbox sqlstore storetest token) \
 		./consumer/consumertest ./examples/demo $(addprefix ./internal/,delayed policy record rediskey)
-	go -C test test ./newcomer -run Docs
+	go -C test test -count=1 ./newcomer -run Docs
 
 # Installs any missing server, then runs every test. One package runs at a time,
 # as they start servers and some tests hold leases of a second or two.
