@@ -72,13 +72,13 @@ func (l backlog) drain(start drainer) func() result {
 		edge, marks, allocs := l.count/10, make(chan time.Time, 3), mallocs()
 		testenv.Start(scope, start(scope, queue, args, func(h message.HandlerFunc) message.HandlerFunc {
 			return func(msg *message.Message) ([]*message.Message, error) {
-				_, err := h(msg)
+				outputs, err := h(msg)
 				if err == nil {
 					if n := int(handled.Add(1)); n == edge || n == l.count-edge || n == l.count {
 						marks <- time.Now()
 					}
 				}
-				return nil, err
+				return outputs, err
 			}
 		}, func(*message.Message) error {
 			time.Sleep(l.work)
@@ -107,23 +107,66 @@ func ourConsumer(guard *dedup.Guard, concurrency, prefetch int) drainer {
 	}
 }
 
+// ourRouter is our subscriber, middleware and publisher, with an output for each message.
+func ourRouter(guard *dedup.Guard, concurrency, prefetch int) drainer {
+	return func(scope *testenv.Scope, queue string, args amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner {
+		outputs, _ := newQueue(scope, fmt.Sprint(args["x-queue-type"]))
+		subscriber := must(consumer.NewSubscriber(consumer.Config{URL: broker().URL(), Concurrency: concurrency, Prefetch: prefetch}))
+		router := testenv.NewRouter(scope)
+		router.AddMiddleware(counted, guard.Middleware)
+		router.AddHandler(queue, queue, subscriber, outputs, must(publisher.New(publisher.Config{URL: broker().URL()})), withOutput(h))
+		return router
+	}
+}
+
+func withOutput(h message.NoPublishHandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		return []*message.Message{message.NewMessage(watermill.NewUUID(), msg.Payload)}, h(msg)
+	}
+}
+
 // stockConsumer is watermill-amqp behind a Deduplicator. It handles one message
 // at a time for each subscription.
 func stockConsumer(r recipe, subscriptions, prefetch int) drainer {
 	return func(scope *testenv.Scope, queue string, args amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner {
-		config := wamqp.NewDurableQueueConfig(broker().URL())
-		config.Queue.Arguments, config.Consume.Qos.PrefetchCount = args, prefetch
-		if args["x-queue-type"] == "quorum" {
-			config.Marshaler = consumer.Marshaler{} // its own fails on every delivery from RabbitMQ 3's
-		}
-		subscriber, router := must(wamqp.NewSubscriber(config, watermill.NopLogger{})), testenv.NewRouter(scope)
-		scope.Cleanup(func() { _ = subscriber.Close() })
+		subscriber, router := stockSubscriber(scope, args, prefetch), testenv.NewRouter(scope)
 		router.AddMiddleware(counted, deduplicator(r))
 		for i := range subscriptions {
 			router.AddConsumerHandler(fmt.Sprint(i), queue, subscriber, h)
 		}
 		return router
 	}
+}
+
+// stockRouter is stockConsumer with an output for each message, and a channel for
+// each subscription on which to have it confirmed.
+func stockRouter(r recipe, subscriptions, prefetch int) drainer {
+	return func(scope *testenv.Scope, queue string, args amqp.Table, counted message.HandlerMiddleware, h message.NoPublishHandlerFunc) testenv.Runner {
+		outputs, _ := newQueue(scope, fmt.Sprint(args["x-queue-type"]))
+		subscriber, p, router := stockSubscriber(scope, args, prefetch), stockPublisher(subscriptions), testenv.NewRouter(scope)
+		scope.Cleanup(func() { check(p.Close()) })
+		router.AddMiddleware(counted, deduplicator(r))
+		for i := range subscriptions {
+			router.AddHandler(fmt.Sprint(i), queue, subscriber, outputs, sharedPublisher{p}, withOutput(h))
+		}
+		return router
+	}
+}
+
+// sharedPublisher stays open when one of a router's handlers ends before the others.
+type sharedPublisher struct{ message.Publisher }
+
+func (sharedPublisher) Close() error { return nil }
+
+func stockSubscriber(scope *testenv.Scope, args amqp.Table, prefetch int) message.Subscriber {
+	config := wamqp.NewDurableQueueConfig(broker().URL())
+	config.Queue.Arguments, config.Consume.Qos.PrefetchCount = args, prefetch
+	if args["x-queue-type"] == "quorum" {
+		config.Marshaler = consumer.Marshaler{} // its own fails on every delivery from RabbitMQ 3's
+	}
+	subscriber := must(wamqp.NewSubscriber(config, watermill.NopLogger{}))
+	scope.Cleanup(func() { _ = subscriber.Close() })
+	return subscriber
 }
 
 // bareRouter is the least that a router can do: one subscription, a multiple-ack
@@ -170,6 +213,20 @@ func (s bareSubscriber) Subscribe(ctx context.Context, queue string) (<-chan *me
 	return out, err
 }
 
+const bestStock = "stock, best tuning, with Deduplicator"
+
+// short reports whether the usual prefetches would take much of the backlog at once.
+func (l backlog) short() bool { return l.count < 5*tunedPrefetch }
+
+// stockTunings returns a run for each setting that may suit stock best, the likeliest first.
+func (l backlog) stockTunings(store backend, stock func(r recipe, subscriptions, prefetch int) drainer) []func() result {
+	r := store.recipes[min(1, len(store.recipes)-1)] // with a connection for each subscription
+	if l.short() {
+		return []func() result{l.drain(stock(r, 16, 4)), l.drain(stock(r, 4, 4))}
+	}
+	return []func() result{l.drain(stock(r, 64, 16)), l.drain(stock(r, 16, 64)), l.drain(stock(r, 64, 64))}
+}
+
 func (b *bench) consumer() {
 	measure := func(k kind, l backlog, floor, bareFloor float64) {
 		name := fmt.Sprintf("consumer, %s, %s queue, %s", k.name, l.queueType, bytesName(l.size))
@@ -178,16 +235,15 @@ func (b *bench) consumer() {
 		}
 		b.compare(name, func(scope *testenv.Scope) (func() result, []side) {
 			store := k.open(scope)
-			r := store.recipes[min(1, len(store.recipes)-1)] // with a connection for each subscription
-			tunings := []func() result{l.drain(stockConsumer(r, 64, 16))}
 			concurrency, prefetch := tunedConcurrency, tunedPrefetch
-			if l.count < 5*prefetch {
-				concurrency, prefetch, tunings[0] = 16, 64, l.drain(stockConsumer(r, 16, 4))
+			if l.short() {
+				concurrency, prefetch = 16, 64
 			}
-			if floor > 0 {
-				tunings = append(tunings, l.drain(stockConsumer(r, 16, 64)), l.drain(stockConsumer(r, 64, 64)))
+			tunings := l.stockTunings(store, stockConsumer)
+			if floor == 0 {
+				tunings = tunings[:1]
 			}
-			sides := []side{baseline("stock, best tuning, with Deduplicator", floor, tunings...)}
+			sides := []side{baseline(bestStock, floor, tunings...)}
 			if bareFloor > 0 {
 				sides = append(sides, baseline("bare router, no dedup", bareFloor, l.drain(bareRouter(256)), l.drain(bareRouter(tunedPrefetch))))
 			}
@@ -195,10 +251,23 @@ func (b *bench) consumer() {
 		})
 	}
 	usual := backlog{queueType: "classic", count: 50_000, size: 256}
-	measure(single, usual, 2, 0.75)
-	measure(single, backlog{queueType: "quorum", count: 30_000, size: 256}, 2, 0.75)
+	quorum := backlog{queueType: "quorum", count: 30_000, size: 256}
+	for _, l := range []backlog{usual, quorum} {
+		b.compare("consumer, Redis, "+l.queueType+" queue, default settings", func(scope *testenv.Scope) (func() result, []side) {
+			store := single.open(scope)
+			return l.drain(ourConsumer(store.guard(scope, dedup.Config{}), 0, 0)),
+				[]side{baseline(bestStock, 2.3, l.stockTunings(store, stockConsumer)...)}
+		})
+	}
+	measure(single, usual, 2.6, 0.75)
+	measure(single, quorum, 3, 0.75)
+	b.compare("consume and publish an output, Redis, classic queues, 256 B", func(scope *testenv.Scope) (func() result, []side) {
+		store, l := single.open(scope), backlog{queueType: "classic", count: 20_000, size: 256}
+		return l.drain(ourRouter(store.guard(scope, dedup.Config{}), tunedConcurrency, tunedPrefetch)),
+			[]side{baseline(bestStock+" and confirms", 2.3, l.stockTunings(store, stockRouter)...)}
+	})
 	measure(single, backlog{queueType: "classic", count: 30_000, size: 100, duplicates: 50}, 0, 0)
-	measure(single, backlog{queueType: "classic", count: 700, size: 1_000_000}, 0, 0)
+	measure(single, backlog{queueType: "classic", count: 700, size: 1_000_000}, 1, 0)
 	for _, store := range others {
 		measure(store, backlog{queueType: "classic", count: 10_000, size: 256}, 0, 0)
 	}

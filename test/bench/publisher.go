@@ -11,6 +11,13 @@ import (
 	"github.com/watermilldedup/watermill-dedup/publisher"
 )
 
+// stockPublisher is watermill-amqp's, with confirms and a pool of channels.
+func stockPublisher(channels int) message.Publisher {
+	config := wamqp.NewDurableQueueConfig(broker().URL())
+	config.Publish.ConfirmDelivery, config.Publish.ChannelPoolSize = true, channels
+	return must(wamqp.NewPublisher(config, watermill.NopLogger{}))
+}
+
 func (b *bench) publisher() {
 	for _, v := range []struct {
 		queueType              string
@@ -38,13 +45,8 @@ func (b *bench) publisher() {
 					})()
 				}
 			}
-			stock := func(channels int) func() result {
-				config := wamqp.NewDurableQueueConfig(broker().URL())
-				config.Publish.ConfirmDelivery, config.Publish.ChannelPoolSize = true, channels
-				return run(must(wamqp.NewPublisher(config, watermill.NopLogger{})))
-			}
 			return run(must(publisher.New(publisher.Config{URL: broker().URL()}))),
-				[]side{baseline("stock, with confirms and a channel pool", v.floor, stock(v.callers), stock(max(1, v.callers/4)))}
+				[]side{baseline("stock, with confirms and a channel pool", v.floor, run(stockPublisher(v.callers)), run(stockPublisher(max(1, v.callers/4))))}
 		})
 	}
 }
