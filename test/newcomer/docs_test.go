@@ -45,16 +45,42 @@ func TestDocsAgreeWithTheCode(t *testing.T) {
 	snippets := 0
 	for path, page := range files(t, ".md") {
 		for _, snippet := range regexp.MustCompile("(?s)```(?:go|python|php)\n(.*?)```").FindAllStringSubmatch(page, -1) {
+			if path == tutorialPath {
+				break // TestTutorial runs its programs from the page itself.
+			}
 			snippets++
 			assert.True(t, strings.Contains(examples.String(), squeeze(snippet[1])), "%s: no example that runs has:\n%s", path, snippet[1])
 		}
 		for _, test := range regexp.MustCompile("`(Test\\w+)").FindAllStringSubmatch(page, -1) {
 			assert.True(t, strings.Contains(code.String(), "func "+test[1]+"("), "%s: there is no %s", path, test[1])
 		}
-		for _, link := range regexp.MustCompile(`\]\(([^):#]+)[)#]`).FindAllStringSubmatch(page, -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(path), link[1]))
-			assert.NoError(t, err, path)
-		}
 	}
 	assert.Positive(t, snippets)
+}
+
+// anchorsOf returns the anchors that GitHub gives a page's headings.
+func anchorsOf(page string) (anchors []string) {
+	punctuation := regexp.MustCompile(`[^\pL\pN _-]`)
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(page, -1) {
+		words := punctuation.ReplaceAllString(strings.ToLower(heading[1]), "")
+		anchors = append(anchors, strings.ReplaceAll(words, " ", "-"))
+	}
+	return anchors
+}
+
+func TestDocsLinksLeadSomewhere(t *testing.T) {
+	pages := files(t, ".md")
+	for path, page := range pages {
+		for _, link := range regexp.MustCompile(`\]\(([^):#\s]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(page, -1) {
+			target, anchor := path, link[2]
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(path), link[1])
+			}
+			_, err := os.Stat(target)
+			assert.NoError(t, err, path)
+			if linked, isPage := pages[target]; isPage && anchor != "" {
+				assert.Contains(t, anchorsOf(linked), anchor, "%s links to a heading that %s lacks", path, target)
+			}
+		}
+	}
 }

@@ -89,18 +89,28 @@ func fromZip(t *testing.T, tree map[string]string, proxies string) []string {
 	return []string{"GOPROXY=file://" + proxy + "," + proxies}
 }
 
+// publishFunc makes a tree installable, and returns the variables with which Go finds it.
+type publishFunc func(t *testing.T, tree map[string]string, proxies string) []string
+
+// outsider returns a shell in an empty folder, from which the tree can be installed.
 // Dependencies come from this machine's module cache, used as a proxy, so
 // nothing is fetched and the made-up version stays out of the real cache.
-func TestInstallFromOutside(t *testing.T) {
-	here, tree := shell{t: t, dir: testenv.Root()}, release(t)
-	assert.NotRegexp(t, "porcupine|replace", tree["go.mod"], "what only the suites need stays in their module")
+func outsider(t *testing.T, tree map[string]string, publish publishFunc) shell {
+	here := shell{t: t, dir: testenv.Root()}
 	here.run("go", "mod", "download")
 	proxies := "file://" + strings.TrimSpace(here.run("go", "env", "GOMODCACHE")) + "/cache/download"
+	return shell{t, t.TempDir(), append(publish(t, tree, proxies),
+		"GOMODCACHE="+t.TempDir(), "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOSUMDB=off", "GOWORK=off")}
+}
 
-	for name, publish := range map[string]func(*testing.T, map[string]string, string) []string{"git": fromGit, "zip": fromZip} {
+func TestInstallFromOutside(t *testing.T) {
+	t.Parallel()
+	tree := release(t)
+	assert.NotRegexp(t, "porcupine|replace", tree["go.mod"], "what only the suites need stays in their module")
+
+	for name, publish := range map[string]publishFunc{"git": fromGit, "zip": fromZip} {
 		t.Run(name, func(t *testing.T) {
-			user := shell{t, t.TempDir(), append(publish(t, tree, proxies),
-				"GOMODCACHE="+t.TempDir(), "GOFLAGS=-modcacherw -trimpath -buildvcs=false", "GOSUMDB=off", "GOWORK=off")}
+			user := outsider(t, tree, publish)
 			write(t, filepath.Join(user.dir, "main.go"), tree["examples/router/main.go"])
 			user.run("go", "mod", "init", "shop")
 			user.run("go", "get", module+"@"+version)
