@@ -1,6 +1,7 @@
 package examples
 
 import (
+	"encoding/json"
 	"net"
 	"os/exec"
 	"regexp"
@@ -8,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -61,6 +63,37 @@ func TestPublisherAndConsumer(t *testing.T) {
 	testenv.AwaitCount(t, "charges", 2, func() int { return strings.Count(consumer.Output(), "charged") })
 	assert.Zero(t, consumer.Stop())
 	assert.Equal(t, 1, strings.Count(consumer.Output(), `charged "1"`))
+}
+
+func TestOrder(t *testing.T) {
+	t.Parallel()
+	broker().Declare(t, "ledger", nil)
+	broker().DeleteAtEnd(t, "ledger")
+	const entries = 50
+	var want strings.Builder
+	for _, entry := range testenv.Orders(entries, 1) {
+		entry.Headers, entry.Body = amqp.Table{"account": "42"}, []byte(entry.MessageId)
+		broker().Publish(t, "ledger", entry)
+		want.WriteString("account 42: " + entry.MessageId + "\n")
+	}
+	consumer := testenv.Run(t, &testenv.Process{Path: testenv.Build(t, "./examples/order"), Env: []string{"AMQP_URL=" + broker().URL()}})
+	testenv.AwaitCount(t, "entries", entries, func() int { return strings.Count(consumer.Output(), "account 42") })
+	assert.Zero(t, consumer.Stop())
+	assert.Equal(t, want.String(), strings.Join(regexp.MustCompile(`account 42.*\n`).FindAllString(consumer.Output(), -1), ""))
+}
+
+func TestTyped(t *testing.T) {
+	t.Parallel()
+	assert.Equal(t, "charged 1200\n"+
+		"the payload cannot be decoded as main.orderPlaced: a JSON string does not fit int in the field \"Cents\"\n",
+		output(t, "go", "run", "./examples/typed"))
+}
+
+func TestDefinitions(t *testing.T) {
+	t.Parallel()
+	var definitions struct{ Queues []struct{ Name string } }
+	require.NoError(t, json.Unmarshal([]byte(output(t, "go", "run", "./examples/definitions")), &definitions))
+	assert.Contains(t, definitions.Queues, struct{ Name string }{"orders.dead"})
 }
 
 func TestStatsD(t *testing.T) {
