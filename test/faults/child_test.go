@@ -103,7 +103,14 @@ func (c *child) main() {
 		c.runChainLink(ctx)
 		return
 	}
-	guard, err := dedup.New(redisstore.New(redis.NewClient(&redis.Options{Addr: c.Redis}), redisstore.Config{}), dedup.Config{
+	options := &redis.Options{Addr: c.Redis}
+	if c.WatchMemory {
+		// The client's pools fill when Redis hangs, and their buffers take nearly 4 MiB.
+		// Filled from the start, they neither look like a leak nor hide one.
+		options.PoolSize, options.MinIdleConns = 20, 20
+		options.PipelineMinIdleConns = redis.DefaultPipelinePoolSize
+	}
+	guard, err := dedup.New(redisstore.New(redis.NewClient(options), redisstore.Config{}), dedup.Config{
 		Namespace: "faults", Lease: c.Lease,
 		Observer: func(_ context.Context, e dedup.Event) {
 			if e.Outcome == dedup.LeaseLost || e.Outcome == dedup.Unrecorded || e.Outcome == dedup.DeadLettered {
