@@ -52,7 +52,7 @@ func (b *bench) middleware() {
 		cache               int
 	}
 	variants := []variant{
-		{single, 256, 0, 3, 1.5, 0}, {single, 16, 0, 0, 0, 0}, {single, 1, 0, 0.9, 0, 0},
+		{single, 256, 0, 4, 1.5, 0}, {single, 16, 0, 1.5, 0, 0}, {single, 1, 0, 0.95, 0, 0},
 		{single, 256, 50, 0, 0, 0}, {single, 256, 99, 0, 0, 0}, {single, 256, 99, 0, 0, 100_000}, {single, 256, 100, 0, 0, 0},
 		{distant, 256, 0, 0, 0, 0}, {distant, 16, 0, 0, 0, 0}, {postgres, 1, 0, 0, 0, 0}, {mariadb, 1, 0, 0, 0, 0},
 	}

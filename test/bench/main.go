@@ -38,7 +38,7 @@ func main() {
 		defer pprof.StopCPUProfile()
 	}
 	fmt.Print(tableHead)
-	for _, section := range []func(){b.middleware, b.do, b.http, b.tokens, b.consumer, b.order, b.transports, b.publisher, b.inbox, b.outbox, b.redisScale, b.scale, b.memstore, b.memory} {
+	for _, section := range []func(){b.middleware, b.do, b.http, b.tokens, b.lock, b.consumer, b.order, b.transports, b.publisher, b.inbox, b.outbox, b.redisScale, b.scale, b.memstore, b.memory} {
 		section()
 	}
 	if *docs != "" {
