@@ -24,6 +24,7 @@ linters:
             - github.com/hashicorp/golang-lru/v2
             - github.com/klauspost/compress/s2
             - github.com/redis/go-redis/v9$
+            - github.com/dchest/siphash
             - github.com/tidwall/gjson
             - golang.org/x/text/encoding/unicode
             - golang.org/x/text/transform

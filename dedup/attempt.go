@@ -41,8 +41,9 @@ type attempt struct {
 	ahead     *claimAhead // set if its subscriber tells of the next message
 }
 
-// begin starts an attempt. Unless it returns an error, end must follow.
-func (g *Guard) begin(ctx context.Context, call Call) (*attempt, error) {
+// begin starts an attempt at work that arrived at began. Unless it returns an
+// error, end must follow.
+func (g *Guard) begin(ctx context.Context, call Call, began time.Time) (*attempt, error) {
 	a := &attempt{
 		guard:     g,
 		ctx:       ctx,
@@ -50,7 +51,7 @@ func (g *Guard) begin(ctx context.Context, call Call) (*attempt, error) {
 		owner:     newOwner(),
 		sum:       record.SumOf(call.Fingerprint),
 		retention: cmp.Or(call.Retention, g.config.Retention),
-		began:     time.Now(),
+		began:     began,
 	}
 	a.work.attempt = a
 	a.lease.ttl = cmp.Or(call.Lease, g.config.Lease)
@@ -128,6 +129,7 @@ func (a *attempt) claim(doubt *doubtfulClaim) (*doneRecord, error) {
 	if reply.Applied {
 		a.guard.completions.afterClaim(cancelled)
 	}
+	took := time.Since(sent)
 	switch {
 	case errors.Is(reply.Err, ErrCorrupt):
 		return nil, reply.Err
@@ -136,15 +138,16 @@ func (a *attempt) claim(doubt *doubtfulClaim) (*doneRecord, error) {
 		return nil, reply.Err
 	case !reply.Applied:
 		return a.judge(reply.Record)
-	case time.Since(sent) >= a.lease.ttl/2:
+	case took >= a.lease.ttl/2:
 		*doubt = doubtfulClaim{exists: true}
 		return nil, fmt.Errorf("%w: its answer took most of the lease", ErrUnavailable)
 	}
+	a.lease.started = sent.Add(took)
 	a.lease.expires = sent.Add(a.lease.ttl)
 	if earlier := a.guard.completions.find(a.id); earlier != nil {
 		return a.recordEarlierRun(earlier)
 	}
-	a.report(Started, time.Since(a.began), nil)
+	a.report(Started, a.lease.started.Sub(a.began), nil)
 	return nil, nil
 }
 
@@ -236,17 +239,16 @@ func (a *attempt) release() {
 // reports whether it did. The work has happened either way, so there is no error.
 func (a *attempt) complete(kind record.Kind, payload []byte) (stored bool) {
 	data := record.Body{Sum: a.sum, Kind: kind, Payload: payload}.Encode()
-	sent := time.Now()
 	reply := a.record(a.op(Complete, a.retention, data), a.lease.expires)
 	switch {
 	case reply.Err != nil:
 		a.alarm(Unrecorded, "completion was not stored; until it is, a duplicate could run in another process", reply.Err)
 	case !reply.Applied:
 		a.reportLoss("another owner took the key while the handler ran")
-	case time.Now().After(a.lease.expires):
+	case time.Until(a.lease.expires) < 0:
 		a.reportLoss("completion was stored after the lease had ended; another owner may have run meanwhile")
 	case kind != record.Outputs:
-		a.guard.cache.put(a.id, data, sent.Add(a.retention))
+		a.guard.cache.put(a.id, data, a.lease.stopped.Add(a.retention))
 	}
 	return reply.Applied
 }
@@ -290,7 +292,9 @@ func (a *attempt) op(verb Verb, ttl time.Duration, data []byte) Op {
 func (a *attempt) refuse(err error) error { return a.guard.layer.Refuse(a.ctx, a.id, a.began, err) }
 
 func (a *attempt) report(outcome Outcome, took time.Duration, err error) {
-	a.guard.Observe(a.ctx, Event{ID: a.id, Outcome: outcome, Duration: took, Err: err})
+	if a.guard.layer.observed() {
+		a.guard.Observe(a.ctx, Event{ID: a.id, Outcome: outcome, Duration: took, Err: err})
+	}
 }
 
 // alarm reports and logs something that may lead to a second run.

@@ -45,7 +45,7 @@ func (g *Guard) Do(ctx context.Context, call Call, fn func(ctx context.Context) 
 	if ctx.Err() != nil {
 		return Result{}, context.Cause(ctx)
 	}
-	a, err := g.begin(ctx, call)
+	a, err := g.begin(ctx, call, time.Now())
 	if err != nil {
 		return Result{}, err
 	}

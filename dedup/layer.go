@@ -276,11 +276,13 @@ func (p *Pass) advise(text advice, err error) {
 
 // Observe passes event, under the Layer's namespace, to its [Observer].
 func (l *Layer) Observe(ctx context.Context, event Event) {
-	if l.config.Observer != nil {
+	if l.observed() {
 		event.Namespace = l.config.Namespace
 		usercode.Notify(l.config.Logger, "the observer", func() { l.config.Observer(ctx, event) })
 	}
 }
+
+func (l *Layer) observed() bool { return l.config.Observer != nil }
 
 // Refuse reports why the work that began then will not run, and returns err.
 // It does nothing for nil.

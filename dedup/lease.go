@@ -32,7 +32,8 @@ type lease struct {
 
 	mu      sync.Mutex // orders the timer and the end of the work
 	expires time.Time
-	started time.Time
+	started time.Time // when the claim was won, which is when the work starts
+	stopped time.Time
 	timer   *time.Timer
 	running bool
 	failure error // of the latest renewal
@@ -42,7 +43,6 @@ type lease struct {
 func (a *attempt) startRenewing() {
 	l := &a.lease
 	l.mu.Lock()
-	l.started = time.Now()
 	l.running = true
 	l.timer = nil
 	share := a.untilRenewal(l.started) >= minSharedRenewal
@@ -73,7 +73,9 @@ func (a *attempt) stopRenewing() (ran time.Duration, lost error) {
 	if l.timer != nil {
 		l.timer.Stop()
 	}
-	return time.Since(l.started), l.lost
+	ran = time.Since(l.started)
+	l.stopped = l.started.Add(ran)
+	return ran, l.lost
 }
 
 // untilRenewal is the time until the next renewal is due, or MaxRun is used.
@@ -186,4 +188,11 @@ func (a *attempt) reportLoss(text string) {
 	if a.lease.lost == nil {
 		a.alarm(LeaseLost, text, ErrLeaseLost)
 	}
+}
+
+// restart gives what follows the work a MaxRun of its own.
+func (l *lease) restart() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.started = time.Now()
 }

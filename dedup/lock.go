@@ -31,7 +31,7 @@ func (g *Guard) Lock(ctx context.Context, call Call, fn func(ctx context.Context
 	}
 	call.Scope = cmp.Or(call.Scope, "lock")
 	call.Fingerprint = nil
-	a, err := g.begin(ctx, call)
+	a, err := g.begin(ctx, call, time.Now())
 	if err != nil {
 		return err
 	}

@@ -112,7 +112,7 @@ func (m *guarded) Run(p *Pass) ([]*message.Message, error) {
 	if p.Call.Key == "" || claimedFurtherOut(p) {
 		return p.Invoke(ctx, m.handler)
 	}
-	a, err := m.guard.begin(ctx, p.Call)
+	a, err := m.guard.begin(ctx, p.Call, p.wait.began)
 	if err != nil {
 		return nil, err
 	}

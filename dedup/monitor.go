@@ -18,7 +18,17 @@ type monitor struct {
 }
 
 func (m *monitor) apply(ctx context.Context, ops []Op) ([]Reply, error) {
+	if !m.layer.observed() {
+		return m.call(ctx, ops)
+	}
 	start := time.Now()
+	replies, err := m.call(ctx, ops)
+	m.layer.Observe(ctx, Event{Outcome: StoreCall, Duration: time.Since(start), Count: len(ops), Err: firstFailure(replies, err)})
+	return replies, err
+}
+
+// call turns a panic of the store's, or a wrong number of replies, into an error.
+func (m *monitor) call(ctx context.Context, ops []Op) ([]Reply, error) {
 	var replies []Reply
 	err := usercode.Call(func() (err error) {
 		replies, err = m.store.Apply(ctx, ops)
@@ -30,7 +40,6 @@ func (m *monitor) apply(ctx context.Context, ops []Op) ([]Reply, error) {
 	if err == nil && len(replies) != len(ops) {
 		err = fmt.Errorf("it gave %d replies to %d operations", len(replies), len(ops))
 	}
-	m.layer.Observe(ctx, Event{Outcome: StoreCall, Duration: time.Since(start), Count: len(ops), Err: firstFailure(replies, err)})
 	return replies, err
 }
 

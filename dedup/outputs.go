@@ -92,6 +92,7 @@ func (d *delivery) completeWith(outputs []*message.Message) {
 		// Completing without them could lose them. Stay claimed until the ack.
 		d.alarm(Unrecorded, "outputs are too large to store; if publishing them fails, the handler runs again",
 			fmt.Errorf("%w: %d bytes, and the limit is %d", ErrResultTooLarge, len(payload), MaxResult))
+		d.lease.restart()
 		d.startRenewing()
 		d.settle = func(published bool) {
 			_, _ = d.stopRenewing()

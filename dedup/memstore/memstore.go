@@ -2,18 +2,19 @@
 // a single process whose messages do not outlive it: a restart forgets
 // everything, and replicas do not see each other.
 //
-// In place of an ID it keeps 96 bits of a salted SHA-256 hash. Among a billion
-// keys, the chance that any two share a record is under one in a hundred billion.
+// In place of an ID it keeps 96 bits of its SipHash, under a random key. Among
+// a billion keys, the chance that any two share a record is under one in a hundred billion.
 package memstore
 
 import (
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"log/slog"
 	"time"
+
+	"github.com/dchest/siphash"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 )
@@ -39,7 +40,7 @@ type Config struct {
 // Store is a [dedup.Store] in memory. A timer clears its expired records, but
 // does not keep it from being collected, so it needs no closing.
 type Store struct {
-	salt    [16]byte // keeps whoever chooses the keys from making them collide
+	secret  [2]uint64 // keeps whoever chooses the keys from making them collide
 	epoch   time.Time
 	quota   *quota
 	sweeper *sweeper
@@ -49,7 +50,7 @@ type Store struct {
 // New returns an empty Store.
 func New(config Config) *Store {
 	s := &Store{epoch: time.Now(), quota: newQuota(config)}
-	rand.Read(s.salt[:])
+	_ = binary.Read(rand.Reader, binary.LittleEndian, &s.secret) // That reader never fails.
 	s.sweeper = newSweeper(s)
 	return s
 }
@@ -92,13 +93,13 @@ func (s *Store) apply(op *dedup.Op) dedup.Reply {
 
 // hash returns the shard of id, and the tag that stands for id there.
 func (s *Store) hash(id dedup.ID) (int, tag) {
-	text := append(make([]byte, 0, 256), s.salt[:]...)
+	text := make([]byte, 0, 256)
 	for _, part := range [...]string{id.Namespace, id.Scope, id.Key} {
 		text = binary.AppendUvarint(text, uint64(len(part)))
 		text = append(text, part...)
 	}
-	sum := sha256.Sum256(text)
-	return int(sum[0]), tag(sum[1:])
+	low, high := siphash.Hash128(s.secret[0], s.secret[1], text)
+	return int(high >> 56), newTag(low, high)
 }
 
 // now reads the Store's clock, which is monotonic and starts at zero.

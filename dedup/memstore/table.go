@@ -8,6 +8,14 @@ import (
 // tag is the part of an ID's hash that tells it from the others in its shard.
 type tag [11]byte
 
+// newTag takes all of low, and the three lowest bytes of high.
+func newTag(low, high uint64) tag {
+	var sum [16]byte
+	binary.LittleEndian.PutUint64(sum[:], low)
+	binary.LittleEndian.PutUint64(sum[8:], high)
+	return tag(sum[:])
+}
+
 // slot is all that is kept of a done key without a result. It is made of bytes
 // so that it has no padding, and no pointer for the garbage collector to follow.
 type slot struct {
