@@ -70,17 +70,18 @@ const reservationTTL = time.Second
 // else claims the lock while that reservation stands. Exclusion rests on the
 // lock's own claim alone.
 func (a *attempt) acquireLock() error {
-	// The pauses grow slowly, or newcomers would win most reservations.
-	a.wait.backOff = &backoff.ExponentialBackOff{
-		InitialInterval: 4 * time.Millisecond, RandomizationFactor: 0.5, Multiplier: 1.03, MaxInterval: 100 * time.Millisecond,
-	}
+	a.wait.backOff = newLockBackOff(4 * time.Millisecond)
 	reservation := a.op(Read, reservationTTL, nil)
 	reservation.ID.Key = "next-" + stableid.UUID(a.id.Key)
 	reserved := false
 	done, err := a.acquire(func() error {
 		reply, _ := a.guard.batcher.doUntil(a.wait.cancelled(), reservation)
 		reservation.Verb = Claim // Only the first try goes without reserving.
-		reserved = reserved || reply.Applied
+		if reply.Applied && !reserved {
+			reserved = true
+			// The lock stands idle until this one waiter sees that it is free.
+			a.wait.backOff = newLockBackOff(500 * time.Microsecond)
+		}
 		if reply.Record.State != Absent {
 			return ErrBusy
 		}
@@ -94,6 +95,11 @@ func (a *attempt) acquireLock() error {
 		return a.refuse(fmt.Errorf("%w: it names completed work, not a lock", ErrConflict))
 	}
 	return err
+}
+
+// newLockBackOff gives pauses that grow slowly, or newcomers would win most reservations.
+func newLockBackOff(first time.Duration) *backoff.ExponentialBackOff {
+	return &backoff.ExponentialBackOff{InitialInterval: first, RandomizationFactor: 0.5, Multiplier: 1.03, MaxInterval: 100 * time.Millisecond}
 }
 
 // heldThroughout reports whether work that has ended had its claim all along.
