@@ -52,12 +52,14 @@ func (b *bench) middleware() {
 		cache               int
 	}
 	variants := []variant{
-		{single, 256, 0, 4, 1.5, 0}, {single, 16, 0, 1.5, 0, 0}, {single, 1, 0, 0.95, 0, 0},
+		{single, 256, 0, 4, 1.5, 0}, {single, 16, 0, 1.5, 0, 0}, {single, 4, 0, 0, 0, 0}, {single, 1, 0, 0.95, 0, 0},
 		{single, 256, 50, 0, 0, 0}, {single, 256, 99, 0, 0, 0}, {single, 256, 99, 0, 0, 100_000}, {single, 256, 100, 0, 0, 0},
 		{distant, 256, 0, 0, 0, 0}, {distant, 16, 0, 0, 0, 0}, {postgres, 1, 0, 0, 0, 0}, {mariadb, 1, 0, 0, 0, 0},
 	}
 	for _, store := range others {
-		variants = append(variants, variant{store: store, callers: 256, floor: map[string]float64{postgres.name: 3, mariadb.name: 3}[store.name], lossyFloor: 1})
+		if store.name != memory.name { // That one has rows of its own.
+			variants = append(variants, variant{store: store, callers: 256, floor: map[string]float64{postgres.name: 3, mariadb.name: 3}[store.name]})
+		}
 	}
 	for _, v := range variants {
 		name := fmt.Sprintf("middleware, %s, %s", v.store.name, callersName(v.callers))
@@ -74,7 +76,7 @@ func (b *bench) middleware() {
 			sides := []side{baseline("claim, then complete", v.floor, store.tuned(func(r recipe) func() result {
 				return b.handle(v.callers, v.duplicates, claimThenComplete(r))
 			})...)}
-			if v.duplicates == 0 && (v.store.name == single.name || v.store.name == memory.name) {
+			if v.duplicates == 0 && v.store.name == single.name {
 				sides = append(sides, baseline("Deduplicator (lossy)", v.lossyFloor, store.tuned(func(r recipe) func() result {
 					return b.handle(v.callers, 0, deduplicator(r)(noop))
 				})...))

@@ -15,11 +15,18 @@ import (
 
 // memstore measures the default store, which is what the README starts with.
 func (b *bench) memstore() {
-	for _, callers := range []int{1, 16} {
-		b.compare("middleware, memory, "+callersName(callers), func(scope *testenv.Scope) (func() result, []side) {
-			store := openMemory(scope)
-			return b.handle(callers, 0, guarded(scope, store, dedup.Config{})),
-				[]side{baseline("Deduplicator (lossy)", 1, b.handle(callers, 0, deduplicator(store.recipes[0])(noop)))}
+	for _, callers := range []int{1, 16, 256} {
+		b.compare("middleware, memory, "+callersName(callers), func(*testenv.Scope) (func() result, []side) {
+			// Each run starts empty, so that neither side's collector scans the other's keys.
+			ours := func() result {
+				scope := &testenv.Scope{}
+				defer scope.Close()
+				return b.handle(callers, 0, guarded(scope, backend{store: memstore.New(memstore.Config{})}, dedup.Config{}))()
+			}
+			theirs := func() result {
+				return b.handle(callers, 0, deduplicator(&mapRecipe{values: map[string][]byte{}})(noop))()
+			}
+			return ours, []side{baseline("Deduplicator (lossy)", 1, theirs)}
 		})
 	}
 
