@@ -29,6 +29,7 @@ linters:
             - golang.org/x/text/encoding/unicode
             - golang.org/x/text/transform
             - golang.org/x/sync
+            - golang.org/x/sys/cpu
             - golang.org/x/time/rate
             - github.com/watermilldedup/watermill-dedup/dedup$
             - github.com/watermilldedup/watermill-dedup/internal/delayed

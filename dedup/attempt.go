@@ -59,7 +59,7 @@ func (g *Guard) begin(ctx context.Context, call Call, began time.Time) (*attempt
 	if err := cmp.Or(a.id.Validate(), Permanent(validateTTLs(a.lease.ttl, a.retention))); err != nil {
 		return nil, a.refuse(err)
 	}
-	if !g.enter() {
+	if !g.active.enter() {
 		return nil, a.refuse(ErrClosed)
 	}
 	return a, nil
@@ -67,7 +67,7 @@ func (g *Guard) begin(ctx context.Context, call Call, began time.Time) (*attempt
 
 func (a *attempt) end() {
 	a.work.close()
-	a.guard.leave()
+	a.guard.active.leave()
 }
 
 // doneRecord is the record of work that has been completed.

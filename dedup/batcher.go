@@ -148,8 +148,15 @@ func (b *batcher) directContext() context.Context {
 	return b.directCtx
 }
 
+// singleOps spares a direct call the slice that it passes to the store.
+var singleOps = sync.Pool{New: func() any { return new([1]Op) }}
+
 func (b *batcher) doDirectly(ctx context.Context, op Op) Reply {
-	replies, err := b.apply(ctx, []Op{op})
+	ops := singleOps.Get().(*[1]Op)
+	ops[0] = op
+	replies, err := b.apply(ctx, ops[:])
+	ops[0] = Op{}
+	singleOps.Put(ops)
 	b.logOutage(replies, err)
 	return pick(replies, 0, err)
 }

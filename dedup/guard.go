@@ -19,16 +19,18 @@ type Guard struct {
 	batcher     *batcher
 	cache       *cache
 	completions completions
-	sharedTimer sharedTimer
 	unacked     unackedOutputs
 	lockQueues  lockQueues
 
+	closing   chan struct{} // closed by Close
+	closeOnce sync.Once
+
 	mu      sync.Mutex
 	parkers []*parker
-	active  int
-	closed  bool
-	closing chan struct{} // closed by Close
-	idle    chan struct{} // closed once closed is set and active is zero
+
+	// Every attempt writes to these, so they are padded away from what it only reads.
+	sharedTimers [16]sharedTimer
+	active       activity
 }
 
 // New returns a Guard that keeps its records in store.
@@ -49,7 +51,7 @@ func New(store Store, config Config) (*Guard, error) {
 		config:  config,
 		cache:   newCache(config.CacheSize),
 		closing: make(chan struct{}),
-		idle:    make(chan struct{}),
+		active:  activity{idle: make(chan struct{})},
 	}
 	g.layer = NewLayer(LayerConfig{
 		Namespace: config.Namespace, Lease: config.Lease, Retention: config.Retention, Wait: config.Wait,
@@ -64,18 +66,12 @@ func New(store Store, config Config) (*Guard, error) {
 // ten seconds to finish. Work that takes longer still records its outcome.
 // Close leaves the store open.
 func (g *Guard) Close() error {
-	g.mu.Lock()
-	if !g.closed {
-		g.closed = true
+	g.closeOnce.Do(func() {
+		g.active.close()
 		close(g.closing)
-		if g.active == 0 {
-			close(g.idle)
-		}
-	}
-	g.mu.Unlock()
-
+	})
 	select {
-	case <-g.idle:
+	case <-g.active.idle:
 		return nil
 	case <-time.After(closeTimeout):
 		return fmt.Errorf("dedup: work is still running %v after Close", closeTimeout)
@@ -91,32 +87,11 @@ func (g *Guard) Observe(ctx context.Context, event Event) {
 // Namespace returns the Guard's namespace.
 func (g *Guard) Namespace() string { return g.config.Namespace }
 
-// enter counts one piece of work for Close to wait on, unless the Guard is closed.
-func (g *Guard) enter() bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !g.closed {
-		g.active++
-	}
-	return !g.closed
-}
-
-func (g *Guard) leave() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.active--
-	if g.closed && g.active == 0 {
-		close(g.idle)
-	}
-}
-
 // background runs fn as work that Close waits on. The caller has entered.
 func (g *Guard) background(fn func()) {
-	g.mu.Lock()
-	g.active++
-	g.mu.Unlock()
+	g.active.add()
 	go func() {
-		defer g.leave()
+		defer g.active.leave()
 		fn()
 	}()
 }

@@ -64,10 +64,10 @@ func (g *Guard) Forget(ctx context.Context, scope, key string, force bool) (bool
 // Check returns nil if the store would take a claim now, and otherwise
 // [ErrUnavailable] or [ErrClosed]. It makes a claim that expires at once.
 func (g *Guard) Check(ctx context.Context) error {
-	if !g.enter() {
+	if !g.active.enter() {
 		return ErrClosed
 	}
-	defer g.leave()
+	defer g.active.leave()
 	owner := newOwner()
 	id := ID{g.config.Namespace, "dedup-check", hex.EncodeToString(owner[:])}
 	return g.ask(ctx, Op{Verb: Claim, ID: id, Owner: owner, TTL: time.Millisecond}).Err

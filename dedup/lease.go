@@ -48,7 +48,7 @@ func (a *attempt) startRenewing() {
 	share := a.untilRenewal(l.started) >= minSharedRenewal
 	l.mu.Unlock()
 	if share {
-		l.index = a.guard.sharedTimer.add(a)
+		l.index = a.sharedTimer().add(a)
 	} else {
 		a.startTimer()
 	}
@@ -66,7 +66,7 @@ func (a *attempt) startTimer() {
 // stopRenewing returns how long the work ran, and why the lease was lost if it was.
 func (a *attempt) stopRenewing() (ran time.Duration, lost error) {
 	l := &a.lease
-	a.guard.sharedTimer.remove(a, l.index)
+	a.sharedTimer().remove(a, l.index)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.running = false

@@ -3,6 +3,8 @@ package dedup
 import (
 	"sync"
 	"time"
+
+	"golang.org/x/sys/cpu"
 )
 
 const (
@@ -16,8 +18,16 @@ const (
 // Most work ends within a moment, and one timer for all of it makes the middleware
 // about 8% faster than one each.
 type sharedTimer struct {
+	_        cpu.CacheLinePad
 	mu       sync.Mutex
 	attempts []*attempt // nil where one has ended
+}
+
+// sharedTimer returns the timer that the attempt's random owner picks. With only one,
+// every core would wait for its lock.
+func (a *attempt) sharedTimer() *sharedTimer {
+	timers := &a.guard.sharedTimers
+	return &timers[int(a.owner[1])%len(timers)]
 }
 
 func (t *sharedTimer) add(a *attempt) (index int) {
