@@ -5,6 +5,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -24,21 +25,31 @@ var (
 	errUnexpected = errors.New("redisstore: unexpected reply from Redis")
 )
 
-// maxRounds covers an operation that is sent again alone and then finds that
+// maxRounds covers an operation that goes each way in turn, and once finds that
 // the server has forgotten the script.
-const maxRounds = 3
+const maxRounds = 4
+
+// way is how an operation is sent. One that gets no verdict goes again in a later way.
+type way uint8
+
+const (
+	bySet    way = iota // a conditional SET, if there is one for it
+	gathered            // a script call that it may share
+	alone               // a script call of its own
+)
 
 // step is an operation on its way to Redis.
 type step struct {
 	op    *dedup.Op
 	reply *dedup.Reply
 	key   string
-	alone bool // the quick way gave no verdict: use a script call of its own
+	way   way
 }
 
-// round is one pipeline. In it, a claim is a plain SET, and operations on the
-// caller's own claims share one script call. That settles nearly everything;
-// the rest is left in again.
+// round is one pipeline. In it, a claim is a plain SET, and so is a completion
+// without data if the server can compare and set. Other operations on the caller's
+// own claims share one script call. That settles nearly everything; the rest is
+// left in again.
 type round struct {
 	store      *Store
 	sendSource bool
@@ -65,14 +76,17 @@ func (s *Store) applyOn(ctx context.Context, server redis.UniversalClient, steps
 
 func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []step) {
 	commands := make([]command, 0, len(steps))
-	gather, plainClaims := !r.store.sharded.Load(), !r.store.noSetNXGet.Load()
+	gather, plainClaims, plainCompletions := !r.store.sharded.Load(), !r.store.noSetNXGet.Load(), !r.store.noSetIfEq.Load()
 	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
-		case verb == dedup.Claim && plainClaims && !step.alone:
+		case verb == dedup.Claim && plainClaims && step.way == bySet:
 			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
-		case gather && !step.alone && verb != dedup.Claim && verb != dedup.Forget:
+		case verb == dedup.Complete && plainCompletions && step.way == bySet && len(step.op.Data) == 0:
+			cmd := redis.NewBoolCmd(ctx, "set", step.key, bareDone, "ifeq", encode(claimedTag, step.op.Owner, nil), "px", millis(step.op.TTL))
+			commands = append(commands, command{cmd, steps[i : i+1]})
+		case gather && step.way != alone && verb != dedup.Claim && verb != dedup.Forget:
 			groups = join(groups, step, len(steps)-i)
 		default:
 			commands = append(commands, r.script(ctx, steps[i:i+1]))
@@ -87,6 +101,8 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 		switch cmd := c.cmd.(type) {
 		case *redis.StringCmd:
 			r.readClaim(cmd, c.steps[0])
+		case *redis.BoolCmd:
+			r.readCompletion(cmd, c.steps[0])
 		case *redis.SliceCmd:
 			r.readScript(cmd, c.steps)
 		}
@@ -172,14 +188,29 @@ func (r *round) readClaim(cmd *redis.StringCmd, s step) {
 		s.reply.Applied = true
 	case err != nil && redis.HasErrorPrefix(err, "syntax error"):
 		r.store.noSetNXGet.Store(true)
-		r.repeatAlone(s)
+		r.repeat(s, alone)
 	case err != nil:
 		s.reply.Err = describe(err)
 	default:
 		*s.reply = decode(value)
 		if found := s.reply.Record; found.State == dedup.Claimed && found.Owner == s.op.Owner {
-			r.repeatAlone(s) // a repeat of ours, whose TTL must start over
+			r.repeat(s, alone) // a repeat of ours, whose TTL must start over
 		}
+	}
+}
+
+func (r *round) readCompletion(cmd *redis.BoolCmd, s step) {
+	set, err := cmd.Result()
+	switch {
+	case err != nil && strings.HasPrefix(err.Error(), "ERR "): // Servers word an unknown option differently.
+		r.store.noSetIfEq.Store(true)
+		r.repeat(s, gathered)
+	case err != nil:
+		s.reply.Err = describe(err)
+	case set:
+		s.reply.Applied = true
+	default: // It did not find its own bare claim, but may apply all the same.
+		r.repeat(s, gathered)
 	}
 }
 
@@ -206,13 +237,13 @@ func (r *round) readScript(cmd *redis.SliceCmd, steps []step) {
 		}
 		*s.reply = replyOf(results[i])
 		if !s.reply.Applied && s.reply.Err == nil && s.reply.Record.State == dedup.Absent && len(steps) > 1 {
-			r.repeatAlone(s)
+			r.repeat(s, alone)
 		}
 	}
 }
 
-func (r *round) repeatAlone(s step) {
-	s.alone = true
+func (r *round) repeat(s step, way way) {
+	s.way = way
 	r.again = append(r.again, s)
 }
 

@@ -46,6 +46,7 @@ type Store struct {
 	invalid    error
 	sharded    atomic.Bool // scripts must have one key each
 	noSetNXGet atomic.Bool // claims need the script, as on Redis 6.2
+	noSetIfEq  atomic.Bool // completions need it, as before Redis 8.4 and Valkey 8.1
 	checked    atomic.Bool // the eviction policy has been looked at
 }
 

@@ -3,6 +3,7 @@ package redistest
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -97,4 +98,17 @@ func TestReplicasWithAWrappedClient(t *testing.T) {
 func TestOldestRedisTakesOneRoundTripEach(t *testing.T) {
 	t.Parallel()
 	assertOneRoundTripEach(t, testenv.StartOldestRedis(t))
+}
+
+func TestPlainWorkNeedsNoScriptIfTheServerComparesAndSets(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{"redis-server", "valkey-server"} {
+		server := testenv.StartRedisWith(t, program)
+		guard := testenv.NewGuard(t, redisstore.New(server.Client(t), redisstore.Config{}), dedup.Config{})
+		require.NoError(t, do(t, guard, "a"))
+		assert.Equal(t, "7301", server.Admin.Get(t.Context(), server.Admin.RandomKey(t.Context()).Val()).Val())
+		comparesAndSets := !strings.HasPrefix(fmt.Sprint(server.Admin.Do(t.Context(), "set", "b", "1", "ifeq", "0").Err()), "ERR")
+		ranScript := strings.Contains(server.Admin.Info(t.Context(), "commandstats").Val(), "cmdstat_eval")
+		assert.Equal(t, comparesAndSets, !ranScript, program)
+	}
 }
