@@ -73,26 +73,17 @@ func (l *link) serveQueue() (err error) {
 	return nil
 }
 
-// start opens a session on queue, and serves it in the background. If that is lost,
-// the whole link ends.
+// start opens a session on queue, and serves it in the background.
 func (l *link) start(queue declaration) (*session, error) {
 	session, err := l.newSession(queue)
 	if err != nil {
 		return nil, err
 	}
-	passOnLoss := func() {
-		if cause := context.Cause(session.alive); !errors.Is(cause, context.Canceled) {
-			l.end(cause)
-		}
-	}
 	if err := session.open(); err != nil {
 		session.end(err)
-		l.end(err)
 	}
-	context.AfterFunc(session.alive, passOnLoss)
 	l.sub.sessions.Go(func() {
 		defer close(session.done)
-		defer passOnLoss()
 		session.serve()
 	})
 	return session, nil

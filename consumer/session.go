@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -168,6 +169,15 @@ func (s *session) wake() {
 	select {
 	case s.wakeUp <- struct{}{}:
 	default:
+	}
+}
+
+// end ends the session. If that was lost, rather than ended by our choice, the whole
+// link ends too. Only the first cause counts, whichever call passes it on.
+func (s *session) end(cause error) {
+	s.lifetime.end(cause)
+	if first := context.Cause(s.alive); !errors.Is(first, context.Canceled) {
+		s.link.end(first)
 	}
 }
 
