@@ -112,6 +112,7 @@ func (s *subscription) connect(ctx context.Context) (*rabbit.Conn, error) {
 		conn.Shut()
 		return nil, err
 	}
+	conn.ReceiveOnly() // Copies go through the sender.
 	return conn, nil
 }
 

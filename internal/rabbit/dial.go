@@ -180,6 +180,7 @@ func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, e
 		}
 		return nil, explainHandshake(err)
 	}
+	c.frameSize = c.Config.FrameSize
 	go c.watchBlocked(c.NotifyBlocked(make(chan amqp.Blocking, 4)))
 	return c, nil
 }
@@ -188,8 +189,9 @@ func (d *Dialer) dial(ctx context.Context, url string, fetched *login) (*Conn, e
 // to end any call that waits for the broker.
 type Conn struct {
 	*amqp.Connection
-	socket  *socket
-	blocked atomic.Pointer[amqp.Blocking]
+	socket    *socket
+	frameSize int
+	blocked   atomic.Pointer[amqp.Blocking]
 }
 
 func (c *Conn) watchBlocked(changes <-chan amqp.Blocking) {
@@ -199,7 +201,15 @@ func (c *Conn) watchBlocked(changes <-chan amqp.Blocking) {
 }
 
 // FrameSize returns the frame_max that was negotiated.
-func (c *Conn) FrameSize() int { return c.Config.FrameSize }
+func (c *Conn) FrameSize() int { return c.frameSize }
+
+// ReceiveOnly makes large bodies cheaper to receive. Nothing may be published on c
+// afterwards, and no consumer may have been started before.
+//
+// amqp091 makes room for at most Config.FrameSize bytes of a body, and then grows it
+// by copying, which triples what a megabyte allocates. After the handshake that
+// setting has one other use, which is to split the bodies that are published.
+func (c *Conn) ReceiveOnly() { c.Config.FrameSize = maxFrameSize }
 
 // Abort closes the socket.
 func (c *Conn) Abort() { _ = c.socket.Close() }
