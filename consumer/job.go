@@ -27,7 +27,7 @@ type job struct {
 	unreadable      error  // why its delay or its key cannot be read
 	key             string // what it is ordered by; empty for nothing
 	turn, isolation place
-	move            policy.Decision // what is done when its turn to be copied comes
+	move            *policy.Decision // what is done when its turn to be copied comes
 	afterEnd        func()          // may be nil
 }
 

@@ -51,7 +51,7 @@ func (s *subscription) enqueue(j *job) {
 // moveInOrder copies a job once the last copy with its key has been confirmed. Were
 // both on their way, the broker could refuse the first and take the second.
 func (s *subscription) moveInOrder(j *job, decision policy.Decision) {
-	j.move = decision
+	j.move = &decision
 	key := j.key
 	if decision.Action == policy.Wait { // Its due time gives it its place.
 		key = ""
@@ -63,6 +63,6 @@ func (s *subscription) moveInTurn(j *job) {
 	if j.move.Action == policy.Route && j.lane.session.stopped() {
 		j.lane.session.returnLater(j)
 	} else {
-		s.move(j, j.move, time.Now())
+		s.move(j, *j.move, time.Now())
 	}
 }
