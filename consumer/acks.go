@@ -21,11 +21,12 @@ type acks struct {
 	sendNack func(tag uint64)
 
 	mu       sync.Mutex
-	gather   int       // finished deliveries that are worth a flush
+	gather   int       // the length of a run that is worth an ack
 	held     bool      // nothing goes out before release
 	open     []openTag // every tag up to highest that is not yet acked, in order
 	highest  uint64
-	finished int
+	finished int // of the open tags
+	run      int // of those, how many come before the first that is not
 	timer    *time.Timer
 	armed    bool
 }
@@ -42,13 +43,15 @@ func (a *acks) finish(tag uint64) {
 	i := a.find(tag)
 	a.open[i].finished = true
 	a.finished++
+	a.extendRun()
 	if a.held {
 		return
 	}
-	if a.finished >= a.gather {
+	if a.run >= a.gather {
 		a.ackRun()
 	}
 	if a.finished >= 4*a.gather {
+		a.ackRun()
 		a.ackSingly()
 	}
 	if a.finished == 0 || a.armed {
@@ -68,6 +71,7 @@ func (a *acks) requeue(tag uint64) {
 	defer a.mu.Unlock()
 	i := a.find(tag)
 	a.open = slices.Delete(a.open, i, i+1)
+	a.extendRun()
 	a.sendNack(tag)
 }
 
@@ -81,7 +85,7 @@ func (a *acks) find(tag uint64) int {
 	return i
 }
 
-// setGather sets how many finished deliveries are worth a flush.
+// setGather sets how long a run must be to be acked at once.
 func (a *acks) setGather(n int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -105,19 +109,24 @@ func (a *acks) flush() {
 	}
 }
 
-func (a *acks) ackRun() {
-	n := 0
-	for n < len(a.open) && a.open[n].finished {
-		n++
-	}
-	if n > 0 {
-		a.send(a.open[n-1].tag, n > 1)
-		a.open = slices.Delete(a.open, 0, n)
-		a.finished -= n
-		a.armed = false
+func (a *acks) extendRun() {
+	for a.run < len(a.open) && a.open[a.run].finished {
+		a.run++
 	}
 }
 
+func (a *acks) ackRun() {
+	if a.run == 0 {
+		return
+	}
+	a.send(a.open[a.run-1].tag, a.run > 1)
+	a.open = slices.Delete(a.open, 0, a.run)
+	a.finished -= a.run
+	a.run = 0
+	a.armed = false
+}
+
+// ackSingly acks what has finished beyond a gap. It follows ackRun.
 func (a *acks) ackSingly() {
 	a.open = slices.DeleteFunc(a.open, func(o openTag) bool {
 		if o.finished {

@@ -59,3 +59,18 @@ func TestAcksInOrderAreGathered(t *testing.T) {
 		assert.Equal(t, []uint64{32, 64}, sent)
 	})
 }
+
+// Handlers that run at once finish out of order, and the run then grows in small steps.
+func TestAcksOutOfOrderAreGathered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var sent []uint64
+		a := &acks{gather: 32, send: func(tag uint64, _ bool) { sent = append(sent, tag) }}
+		for tag := uint64(2); tag <= 64; tag += 2 {
+			a.finish(tag)
+		}
+		for tag := uint64(1); tag < 64; tag += 2 {
+			a.finish(tag)
+		}
+		assert.Equal(t, []uint64{32, 64}, sent)
+	})
+}

@@ -28,7 +28,7 @@ type job struct {
 	key             string // what it is ordered by; empty for nothing
 	turn, isolation place
 	move            *policy.Decision // what is done when its turn to be copied comes
-	afterEnd        func()          // may be nil
+	afterEnd        func()           // may be nil
 }
 
 func (s *subscription) newJob(l *lane, delivery amqp.Delivery) *job {
