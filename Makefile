@@ -50,6 +50,6 @@ fuzz:
 bench:
 	go -C test run ./bench -only '$(ONLY)'
 
-# The same, written to docs/performance.md and its chart.
+# The rows of docs/performance.md, written there and to its chart.
 chart:
 	go -C test run ./bench -only '$(ONLY)' -write ../docs

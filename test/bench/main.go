@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"log"
@@ -19,7 +20,7 @@ import (
 
 func main() {
 	only := flag.String("only", "", "measure only the rows whose names match this regexp")
-	docs := flag.String("write", "", "write performance.md's table, and its chart, in this folder")
+	docs := flag.String("write", "", "measure the rows of performance.md in this folder, and write them and their chart")
 	profile := flag.String("cpuprofile", "", "write a CPU profile of our side to this file")
 	rounds := flag.Int("rounds", 3, "runs of each side, of which the median counts")
 	length := flag.Duration("time", 700*time.Millisecond, "the length of a run")
@@ -31,6 +32,11 @@ func main() {
 	logging.Disable()
 	slog.SetLogLoggerLevel(slog.LevelError)
 
+	var written *page
+	if *docs != "" {
+		written = readPage(*docs)
+		*only = cmp.Or(*only, written.pattern())
+	}
 	b := &bench{only: regexp.MustCompile(*only), rounds: *rounds, length: *length, oursOnly: *profile != ""}
 	defer testenv.Package.Close()
 	if *profile != "" {
@@ -41,8 +47,8 @@ func main() {
 	for _, section := range []func(){b.middleware, b.do, b.http, b.tokens, b.lock, b.consumer, b.order, b.transports, b.publisher, b.inbox, b.outbox, b.redisScale, b.scale, b.memstore, b.memory} {
 		section()
 	}
-	if *docs != "" {
-		b.write(*docs)
+	if written != nil {
+		written.write(b.rows)
 	}
 }
 
