@@ -37,13 +37,14 @@ var (
 // Sender publishes with confirms on a connection of its own, which it opens
 // when needed. It is safe for concurrent use.
 type Sender struct {
-	dialer  *Dialer
-	timeout time.Duration
-	window  *semaphore.Weighted
-	ctx     context.Context // ends when Close stops waiting
-	cancel  context.CancelCauseFunc
-	shared  atomic.Pointer[confirmChannel]
-	dialing *semaphore.Weighted // It guards the three fields below.
+	dialer   *Dialer
+	timeout  time.Duration
+	window   *semaphore.Weighted
+	ctx      context.Context // ends when Close stops waiting
+	cancel   context.CancelCauseFunc
+	shared   atomic.Pointer[confirmChannel]
+	deadline atomic.Pointer[sharedDeadline]
+	dialing  *semaphore.Weighted // It guards the three fields below.
 
 	conn      *Conn
 	refusal   error // It is the latest refused login.
@@ -149,8 +150,7 @@ func (s *Sender) checkFitEarly(call *sendCall) error {
 }
 
 func (s *Sender) sendChunk(call *sendCall, messages []*Outgoing, slots int) error {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
-	defer cancel()
+	ctx := s.sendContext()
 	if err := s.window.Acquire(ctx, int64(slots)); err != nil {
 		return fmt.Errorf("%w: earlier messages fill the window: %w", ErrUnconfirmed, context.Cause(ctx))
 	}
