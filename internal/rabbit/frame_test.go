@@ -40,6 +40,7 @@ func consume(t *testing.T, url, queue string) <-chan amqp.Delivery {
 	conn, err := newDialer(t, rabbit.Endpoint{URL: url}).Dial(t.Context())
 	require.NoError(t, err)
 	t.Cleanup(func() { conn.Shut() })
+	conn.ReceiveOnly()
 	ch, err := conn.Channel()
 	require.NoError(t, err)
 	deliveries, err := ch.Consume(queue, "", false, false, false, false, nil)
@@ -176,4 +177,16 @@ func TestDeathRoomHoldsWhatTheBrokerAdds(t *testing.T) {
 		assert.LessOrEqual(t, added, room)
 		t.Logf("for a name of %d bytes the broker added %d, and DeathRoom is %d", len(wait), added, room)
 	}
+}
+
+// This notices an amqp091 that no longer sizes a body as ReceiveOnly expects.
+func TestBodyOfManyFramesIsReceivedWholeAndNotGrown(t *testing.T) {
+	queue, body := testenv.Name(t), bytes.Repeat([]byte("0123456"), 10*smallFrame)
+	broker().Declare(t, queue, nil)
+	broker().DeleteAtEnd(t, queue)
+	broker().Publish(t, queue, amqp.Publishing{Body: body})
+
+	received := receive(t, consume(t, broker().URL(), queue)).Body
+	assert.True(t, bytes.Equal(body, received))
+	assert.Equal(t, len(body), cap(received))
 }
