@@ -201,8 +201,8 @@ func (r *round) readClaim(cmd *redis.StringCmd, s step) {
 
 func (r *round) readCompletion(cmd *redis.BoolCmd, s step) {
 	set, err := cmd.Result()
-	switch {
-	case err != nil && strings.HasPrefix(err.Error(), "ERR "): // Servers word an unknown option differently.
+	switch refusal, refused := errors.AsType[redis.Error](err); {
+	case refused && strings.HasPrefix(refusal.Error(), "ERR "): // Servers word an unknown option differently.
 		r.store.noSetIfEq.Store(true)
 		r.repeat(s, gathered)
 	case err != nil:

@@ -112,3 +112,35 @@ func TestPlainWorkNeedsNoScriptIfTheServerComparesAndSets(t *testing.T) {
 		assert.Equal(t, comparesAndSets, !ranScript, program)
 	}
 }
+
+// wrapsErrors is a hook that adds to each command's error, as go-redis allows.
+type wrapsErrors struct{}
+
+func (wrapsErrors) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (wrapsErrors) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return next
+}
+
+func (wrapsErrors) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		if err := next(ctx, cmd); err != nil {
+			cmd.SetErr(fmt.Errorf("traced: %w", err))
+		}
+		return cmd.Err()
+	}
+}
+
+func TestOldestRedisCompletesThroughAHookThatWrapsErrors(t *testing.T) {
+	t.Parallel()
+	client := testenv.StartOldestRedis(t).Client(t)
+	client.AddHook(wrapsErrors{})
+	store := redisstore.New(client, redisstore.Config{})
+	for _, verb := range []dedup.Verb{dedup.Claim, dedup.Complete} {
+		op := dedup.Op{Verb: verb, ID: dedup.ID{Namespace: "n", Key: "a"}, Owner: dedup.Owner{1}, TTL: time.Hour}
+		replies, err := store.Apply(t.Context(), []dedup.Op{op})
+		require.NoError(t, err)
+		require.NoError(t, replies[0].Err)
+		assert.True(t, replies[0].Applied)
+	}
+}
