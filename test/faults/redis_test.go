@@ -29,9 +29,18 @@ func TestRedisFaults(t *testing.T) {
 			server.Start()
 		}
 	}
+	loseReplies := func(_ *testing.T, _ *testenv.Redis, proxy *testenv.Proxy) {
+		// Each is a conditional SET, or a script call on a server that lacks it.
+		claim, completion := regexp.MustCompile("\r\n(nx|claim)\r\n"), regexp.MustCompile("\r\n(ifeq|complete)\r\n")
+		for range 10 {
+			<-proxy.LoseReply(claim.Match)
+			<-proxy.LoseReply(completion.Match)
+		}
+	}
 	for name, test := range map[string]struct {
-		lease time.Duration // shorter than the fault, if set
-		fault func(*testing.T, *testenv.Redis, *testenv.Proxy)
+		lease  time.Duration // shorter than the fault, if set
+		oldest bool          // whether to use Redis 6.2, on which every message needs the script
+		fault  func(*testing.T, *testenv.Redis, *testenv.Proxy)
 	}{
 		"down for 15 s":                {fault: down(15 * time.Second)},
 		"down for longer than a lease": {lease: 2 * time.Second, fault: down(5 * time.Second)},
@@ -41,7 +50,7 @@ func TestRedisFaults(t *testing.T) {
 			time.Sleep(8 * time.Second)
 			server.Signal(syscall.SIGCONT)
 		}},
-		"forgets its scripts": {fault: func(t *testing.T, server *testenv.Redis, _ *testenv.Proxy) {
+		"forgets its scripts": {oldest: true, fault: func(t *testing.T, server *testenv.Redis, _ *testenv.Proxy) {
 			for range 20 {
 				require.NoError(t, server.Admin.ScriptFlush(t.Context()).Err())
 				time.Sleep(50 * time.Millisecond)
@@ -52,18 +61,16 @@ func TestRedisFaults(t *testing.T) {
 			time.Sleep(3 * time.Second)
 			require.NoError(t, server.Admin.ConfigSet(t.Context(), "maxmemory", "0").Err())
 		}},
-		"loses replies": {fault: func(_ *testing.T, _ *testenv.Redis, proxy *testenv.Proxy) {
-			// A claim is a SET NX, or a script call on Redis 6.2.
-			claim, completion := regexp.MustCompile("\r\n(nx|claim)\r\n"), regexp.MustCompile("\r\ncomplete\r\n")
-			for range 10 {
-				<-proxy.LoseReply(claim.Match)
-				<-proxy.LoseReply(completion.Match)
-			}
-		}},
+		"loses replies":            {fault: loseReplies},
+		"loses replies to scripts": {oldest: true, fault: loseReplies},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			server := startDurableRedis(t)
+			startRedis := startDurableRedis
+			if test.oldest {
+				startRedis = testenv.StartOldestRedis
+			}
+			server := startRedis(t)
 			proxy := testenv.StartProxy(t, server.Addr)
 			// With no read timeout, only the Guard's own bounds end a hang.
 			client := redis.NewClient(&redis.Options{Addr: proxy.Addr, ReadTimeout: -1})

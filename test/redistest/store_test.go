@@ -25,6 +25,11 @@ func do(t *testing.T, guard *testenv.Guard, key string) error {
 	return err
 }
 
+// likeAShardingProxy returns a client of two servers, which sends a script to its first key's.
+func likeAShardingProxy(t *testing.T, start func(testenv.TB) *testenv.Redis) redis.UniversalClient {
+	return hidden{newRing(t, &redis.RingOptions{Addrs: map[string]string{"a": start(t).Addr, "b": start(t).Addr}})}
+}
+
 func TestConformance(t *testing.T) {
 	t.Parallel()
 	for name, start := range map[string]func(*testing.T) (redis.UniversalClient, redisstore.Config){
@@ -58,10 +63,10 @@ func TestConformance(t *testing.T) {
 			return node.Client(t), redisstore.Config{}
 		},
 		"shards behind one address": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
-			// Like a sharding proxy, this sends a script to its first key's server.
-			ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": testenv.StartRedis(t).Addr, "b": testenv.StartRedis(t).Addr}})
-			t.Cleanup(func() { _ = ring.Close() })
-			return struct{ redis.UniversalClient }{ring}, redisstore.Config{}
+			return likeAShardingProxy(t, testenv.StartRedis), redisstore.Config{}
+		},
+		"Redis 6.2 shards behind one address": func(t *testing.T) (redis.UniversalClient, redisstore.Config) {
+			return likeAShardingProxy(t, testenv.StartOldestRedis), redisstore.Config{}
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -74,14 +79,19 @@ func TestConformance(t *testing.T) {
 }
 
 func TestLinearizableUnderFaults(t *testing.T) {
-	server := testenv.StartRedis(t)
-	proxy := testenv.StartProxy(t, server.Addr)
-	client := redis.NewClient(&redis.Options{Addr: proxy.Addr, MaxRetries: -1})
-	defer client.Close()
-	history.Check(t, redisstore.New(client, redisstore.Config{}), func() {
-		server.Admin.ScriptFlush(t.Context())
-		proxy.LoseReply(func([]byte) bool { return true })
-	})
+	for name, start := range map[string]func(testenv.TB) *testenv.Redis{"Redis": testenv.StartRedis, "Redis 6.2": testenv.StartOldestRedis} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			server := start(t)
+			proxy := testenv.StartProxy(t, server.Addr)
+			client := redis.NewClient(&redis.Options{Addr: proxy.Addr, MaxRetries: -1})
+			defer client.Close()
+			history.Check(t, redisstore.New(client, redisstore.Config{}), func() {
+				server.Admin.ScriptFlush(t.Context())
+				proxy.LoseReply(func([]byte) bool { return true })
+			})
+		})
+	}
 }
 
 func TestOneRoundTripEach(t *testing.T) { assertOneRoundTripEach(t, testenv.StartRedis(t)) }
