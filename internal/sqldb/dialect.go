@@ -31,6 +31,7 @@ type Dialect struct {
 	Writers int
 
 	arrays       bool // lists travel as array parameters, not as literals
+	rowAddresses bool // A row can be found by its ctid, with no index.
 	binary       string
 	quote        string // It surrounds a schema's name, and is empty if there are no schemas.
 	schemaOf     string // This query finds the schema of {table}.
@@ -43,7 +44,7 @@ var dialects = map[string]*Dialect{
 	"postgres": {
 		Now:       "(date_part('epoch', statement_timestamp()) * 1000)::bigint",
 		InsertNew: "INSERT", OnConflictSkip: " ON CONFLICT DO NOTHING", Upserts: true,
-		Kind: "postgres", arrays: true, binary: "BYTEA", Blob: "BYTEA", quote: `"`,
+		Kind: "postgres", arrays: true, rowAddresses: true, binary: "BYTEA", Blob: "BYTEA", quote: `"`,
 		schemaOf: "SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = '{table}'::regclass",
 	},
 	"mysql": {

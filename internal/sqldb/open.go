@@ -6,16 +6,10 @@ import (
 	"database/sql"
 	"errors"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
-)
-
-const (
-	purgeBatch   = "1000"
-	purgeTimeout = 30 * time.Second
 )
 
 // Options is what sqlstore's and inbox's configs have in common.
@@ -37,6 +31,8 @@ type Handle struct {
 	stop    context.CancelFunc
 	stopped chan struct{}
 	closing sync.Once
+
+	prepared []*sql.Stmt
 
 	writers *writerQueue // It is nil unless the database has one writer.
 	file    sqliteFile
@@ -70,59 +66,14 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 	return h, nil
 }
 
-// Close stops the purge.
+// Close stops the purge, and frees what [Handle.Prepare] made.
 func (h *Handle) Close() {
 	h.stop()
 	<-h.stopped
+	for _, statement := range h.prepared {
+		_ = statement.Close()
+	}
 	if h.writers != nil {
 		h.closing.Do(func() { writerQueues.Leave(h.file) })
 	}
-}
-
-// purge deletes a batch at a time, and rests as long as each took, so that a
-// backlog never has the database to itself. Replicas drift apart by chance.
-func (h *Handle) purge(ctx context.Context, interval time.Duration, log *slog.Logger) {
-	defer close(h.stopped)
-	if interval < 0 {
-		return
-	}
-	for pause := rand.N(interval); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-		start := time.Now()
-		deleted, err := h.purgeBatch(ctx)
-		if err != nil && ctx.Err() == nil {
-			log.Warn("dedup: cannot purge expired rows", "table", h.Name, "error", err)
-		}
-		pause = interval/2 + rand.N(interval)
-		if deleted > 0 {
-			pause = time.Since(start)
-		}
-	}
-}
-
-func (h *Handle) purgeBatch(ctx context.Context) (deleted int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, purgeTimeout)
-	defer cancel()
-	err = Retry(ctx, func() error {
-		var id []byte
-		var ids [][]byte
-		expired := h.Query("SELECT id FROM ", h.Name, " WHERE expires_at <= ", h.Now, " ORDER BY expires_at LIMIT ", purgeBatch)
-		err := h.Read(ctx, expired, func() { ids = append(ids, id) }, &id)
-		if err == nil && len(ids) > 0 {
-			deleted, err = h.Write(ctx, h.DeleteExpired(ids))
-		}
-		return err
-	})
-	return deleted, err
-}
-
-// DeleteExpired returns a statement that deletes those of ids that are still
-// expired when it reaches them.
-func (h *Handle) DeleteExpired(ids [][]byte) *Query {
-	// "+ 0" keeps the planner on the primary key, off the expiry index.
-	return h.Query("DELETE FROM ", h.Name).WhereID(ids).Add(" AND expires_at + 0 <= ", h.Now)
 }

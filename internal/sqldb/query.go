@@ -3,6 +3,7 @@ package sqldb
 import (
 	"bytes"
 	"context"
+	"database/sql"
 	"encoding/hex"
 	"fmt"
 	"slices"
@@ -20,6 +21,8 @@ type Query struct {
 	dialect *Dialect
 	text    []byte
 	args    []any
+	// prepared, if it is not nil, runs in the place of text, and takes args.
+	prepared *sql.Stmt
 }
 
 // Query starts a statement with text.
@@ -202,12 +205,19 @@ func (q *Query) argsWith(encode func(Column) any) []any {
 
 // Exec runs the statement and returns its row count.
 func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
-	result, err := conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
+	result, err := q.exec(ctx, conn)
 	if err != nil {
 		return 0, err
 	}
 	n, err := result.RowsAffected()
 	return int(n), err
+}
+
+func (q *Query) exec(ctx context.Context, conn Conn) (sql.Result, error) {
+	if q.prepared == nil {
+		return conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
+	}
+	return conn.(transaction).StmtContext(ctx, q.prepared).ExecContext(ctx, q.args...)
 }
 
 // Each runs the statement, and calls visit after scanning each row into dest.
