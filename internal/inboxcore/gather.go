@@ -15,6 +15,9 @@ const (
 	// concurrentBatches is how many of a handler's batches run at once, so that one
 	// can be prepared while another commits.
 	concurrentBatches = 2
+	// Up to crowdedBatches run at once if each finds crowd units waiting. Smaller
+	// batches would cost the database more than their callers gain by not waiting.
+	crowdedBatches, crowd = 4, 64
 	// A batch that has run for slowAfter no longer counts among those, so that a
 	// message or a connection that hangs holds up no later batch.
 	slowAfter = time.Second
@@ -86,9 +89,20 @@ func (e *entry) abandon() {
 	}
 }
 
+// wanted returns how many workers the queue is worth, slow ones aside. g.mu is held.
+func (g *gatherer) wanted() int {
+	switch {
+	case len(g.queue) >= crowd:
+		return crowdedBatches
+	case len(g.queue) > 0:
+		return concurrentBatches
+	}
+	return 0
+}
+
 // hire starts a worker if there is work and room for one. g.mu is held.
 func (g *gatherer) hire() {
-	if len(g.queue) > 0 && g.workers-g.slow < concurrentBatches && g.workers < g.maxWorkers {
+	if g.workers-g.slow < g.wanted() && g.workers < g.maxWorkers {
 		g.workers++
 		go g.work()
 	}
@@ -107,7 +121,7 @@ func (g *gatherer) work() {
 func (g *gatherer) runNext() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.queue) == 0 || g.workers-g.slow > concurrentBatches {
+	if len(g.queue) == 0 || g.workers-g.slow > g.wanted() {
 		g.workers--
 		return false
 	}
