@@ -74,7 +74,8 @@ func New[T comparable](ctx context.Context, db *sql.DB, driver Driver[T], config
 		return nil, err
 	}
 	return &Inbox[T]{
-		markers: markers{table: table, lease: config.Timeout, log: config.Logger}, driver: driver, config: config,
+		markers: markers{table: table, lease: config.Timeout, log: config.Logger, lone: prepareLone(ctx, table)},
+		driver:  driver, config: config,
 		layer: dedup.NewLayer(dedup.LayerConfig{
 			Namespace: config.Namespace, Retention: config.Retention, Wait: config.Timeout,
 			Observer: config.Observer, Logger: config.Logger, Inherit: true,

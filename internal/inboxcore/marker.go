@@ -22,6 +22,7 @@ type markers struct {
 	table *sqldb.Handle
 	lease time.Duration // This is how long a pending marker holds its key.
 	log   *slog.Logger
+	lone  loneStatements
 }
 
 // marking is one try's markers.
@@ -34,6 +35,7 @@ type marking struct {
 	*markers
 	stamp   int64
 	pending bool
+	own     bool // The transaction is on the inbox's own pool.
 
 	units  []*unit
 	sorted []*unit // Markers are written in key order, so that batches cannot deadlock.
@@ -69,12 +71,17 @@ func (m *marking) firstData(u *unit) []byte {
 // insert returns the statement that inserts the absent markers. It waits for any
 // transaction that holds one of them.
 func (m *marking) insert() *sqldb.Query {
-	var stamps, data sqldb.Column
-	ttls := sqldb.Column{FromNow: true}
-	for _, u := range m.absent {
-		stamps.Ints = append(stamps.Ints, m.firstStamp(u))
-		ttls.Ints = append(ttls.Ints, u.retention.Milliseconds())
-		data.Bytes = append(data.Bytes, m.firstData(u))
+	count := len(m.absent)
+	if count == 1 && m.own && m.lone.insert != nil {
+		return m.insertLone(m.absent[0])
+	}
+	stamps := sqldb.Column{Ints: make([]int64, count)}
+	ttls := sqldb.Column{Ints: make([]int64, count), FromNow: true}
+	data := sqldb.Column{Bytes: make([][]byte, count)}
+	for i, u := range m.absent {
+		stamps.Ints[i] = m.firstStamp(u)
+		ttls.Ints[i] = u.retention.Milliseconds()
+		data.Bytes[i] = m.firstData(u)
 	}
 	t := m.table
 	return t.Query(t.InsertNew, " INTO ", t.Name, " (id, stamp, expires_at, data)").
@@ -178,6 +185,9 @@ func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error 
 	if len(fresh) == 0 || !m.pending && len(fresh[0].result) == 0 {
 		return nil
 	}
+	if len(fresh) == 1 && len(fresh[0].result) == 0 && m.own && m.lone.seal != nil {
+		return changeAll(ctx, exec, m.sealLone(fresh[0]), 1)
+	}
 	update := m.table.Query("UPDATE ", m.table.Name, " SET stamp = ").Int(m.stamp)
 	if len(fresh) == 1 {
 		body := record.Body{Sum: fresh[0].sum}
@@ -187,7 +197,7 @@ func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error 
 		// Only MySQL has pending batches. This function of its replaces the first byte.
 		update.Add(", data = INSERT(data, 1, 1, ").Bytes([]byte{recordVersion}).Add(")")
 	}
-	return m.changeOurs(ctx, exec, update, fresh)
+	return changeAll(ctx, exec, m.whereOurs(update, fresh), len(fresh))
 }
 
 // finish seals the markers of work that has succeeded in a transaction of ours. It
@@ -203,18 +213,19 @@ func (m *marking) finish(ctx context.Context, exec execFunc, fresh []*unit) erro
 		}
 	}
 	if len(unguarded) > 0 {
-		if err := m.changeOurs(ctx, exec, m.table.Query("DELETE FROM ", m.table.Name), unguarded); err != nil {
+		remove := m.whereOurs(m.table.Query("DELETE FROM ", m.table.Name), unguarded)
+		if err := changeAll(ctx, exec, remove, len(unguarded)); err != nil {
 			return err
 		}
 	}
 	return m.seal(ctx, exec, guarded)
 }
 
-// changeOurs runs statement on the markers of units. It fails if they are gone,
-// which shows that the database undid the transaction.
-func (m *marking) changeOurs(ctx context.Context, exec execFunc, statement *sqldb.Query, units []*unit) error {
-	changed, err := exec(ctx, m.whereOurs(statement, units))
-	if err == nil && changed != len(units) {
+// changeAll runs a statement that names count markers of this try. It fails if any
+// is gone, which shows that the database undid the transaction.
+func changeAll(ctx context.Context, exec execFunc, statement *sqldb.Query, count int) error {
+	changed, err := exec(ctx, statement)
+	if err == nil && changed != count {
 		return errRolledBack
 	}
 	return err

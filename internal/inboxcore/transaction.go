@@ -47,6 +47,7 @@ func (in *Inbox[T]) transact(ctx context.Context, units []*unit, work work[T]) e
 
 func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err error) {
 	m := in.newMarking(units, in.table.LooseTransactions)
+	m.own = true
 	tx, inserted, err := in.driver.Begin(ctx, in.table, m.insert())
 	if err != nil {
 		return unstartedError{err}

@@ -200,3 +200,47 @@ func TestMarkersAreReadOnlyInTransactions(t *testing.T) {
 		assert.Zero(t, bareReads.Load())
 	}, mySQLs)
 }
+
+// The server converts text parameters to the connection's character set, in which
+// these keys would all be question marks.
+func TestKeysSurviveTheSessionsCharacterSet(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, plain *sql.DB) {
+		d.Params = "character_set_connection=latin1"
+		converting := d.Open(t, 1)
+		for _, db := range []*sql.DB{converting, plain} {
+			in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+			for _, key := range []string{"注", "文", "\xff\x00"} {
+				_, err := in.Do(t.Context(), dedup.Call{Key: key, Fingerprint: []byte(key)}, effecting(key, "", nil))
+				require.NoError(t, err)
+			}
+		}
+		assertEffects(t, plain, 3)
+	}, mySQLs)
+}
+
+// A statement that is prepared once must still read the clock each time it runs.
+func TestMarkersExpireFromWhenTheyWereWritten(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, _ *sql.DB) {
+		db := d.Open(t, 1)
+		in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+		for _, key := range []string{"a", "b"} {
+			time.Sleep(20 * time.Millisecond)
+			_, err := in.Do(t.Context(), dedup.Call{Key: key}, effecting(key, "", nil))
+			require.NoError(t, err)
+		}
+		assert.GreaterOrEqual(t, testdb.Count(t, db, "SELECT max(expires_at) - min(expires_at) FROM dedup_inbox"), 20)
+	}, mySQLs)
+}
+
+func TestInboxWorksWhereNothingCanBePrepared(t *testing.T) {
+	t.Parallel()
+	d := testdb.StartMariaDB(t).Create(t)
+	db := d.Open(t, 2)
+	testdb.Exec(t, db, "SET GLOBAL max_prepared_stmt_count = 0")
+	in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+	for range 2 {
+		_, err := in.Do(t.Context(), dedup.Call{Key: "a"}, effecting("a", "", nil))
+		require.NoError(t, err)
+	}
+	assertEffects(t, db, 1)
+}
