@@ -52,12 +52,23 @@ func handWritten(s statements) message.HandlerFunc {
 	}
 }
 
+// closely gives a row that has a floor more rounds, until undo. Commits wait for the
+// disk, and three rounds leave more doubt than these rows have to spare.
+func (b *bench) closely(floor float64) (undo func()) {
+	rounds := b.rounds
+	if floor > 0 {
+		b.rounds *= 3
+	}
+	return func() { b.rounds = rounds }
+}
+
 func (b *bench) inbox() {
 	measure := func(name string, batch bool, callers, duplicates int, floor float64) {
 		work := fmt.Sprintf("%s, %s, %s", map[bool]string{false: "inbox", true: "batch inbox"}[batch], name, callersName(callers))
 		if duplicates > 0 {
 			work += fmt.Sprintf(", %d%% duplicates", duplicates)
 		}
+		defer b.closely(floor)()
 		b.compare(work, func(scope *testenv.Scope) (func() result, []side) {
 			d, pools := newDatabase(scope, testdb.Plain[name].Server())
 			var ours, theirs []func() result

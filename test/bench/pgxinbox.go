@@ -45,6 +45,7 @@ func (b *bench) pgxInbox(batch bool, callers int, floor float64) {
 	if batch {
 		work = "batch " + work
 	}
+	defer b.closely(floor)()
 	b.compare(work, func(scope *testenv.Scope) (func() result, []side) {
 		d, sizes := newDatabase(scope, testdb.Postgres())
 		db := d.Open(scope, 1)
