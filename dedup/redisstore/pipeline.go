@@ -5,6 +5,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -76,14 +77,17 @@ func (s *Store) applyOn(ctx context.Context, server redis.UniversalClient, steps
 
 func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []step) {
 	commands := make([]command, 0, len(steps))
-	gather, plainClaims, plainCompletions := !r.store.sharded.Load(), !r.store.noSetNXGet.Load(), !r.store.noSetIfEq.Load()
+	gather, plainClaims := !r.store.sharded.Load(), !r.store.noSetNXGet.Load()
+	// Among other work, a completion without data often clears published outputs. A SET
+	// would miss that record, and the whole batch would wait for a second round.
+	plainCompletions := !r.store.noSetIfEq.Load() && !slices.ContainsFunc(steps, needsScript)
 	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
 		case verb == dedup.Claim && plainClaims && step.way == bySet:
 			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
-		case verb == dedup.Complete && plainCompletions && step.way == bySet && len(step.op.Data) == 0:
+		case verb == dedup.Complete && plainCompletions && step.way == bySet:
 			cmd := redis.NewBoolCmd(ctx, "set", step.key, bareDone, "ifeq", encode(claimedTag, step.op.Owner, nil), "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
 		case gather && step.way != alone && verb != dedup.Claim && verb != dedup.Forget:
@@ -112,6 +116,12 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 			*step.reply = dedup.Reply{Err: unreplicated}
 		}
 	}
+}
+
+// needsScript reports whether no server has a SET for s.
+func needsScript(s step) bool {
+	bareCompletion := s.op.Verb == dedup.Complete && len(s.op.Data) == 0
+	return s.op.Verb != dedup.Claim && !bareCompletion
 }
 
 // join adds s to the group with its verb and TTL. A new group has room for most.

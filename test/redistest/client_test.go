@@ -144,3 +144,21 @@ func TestOldestRedisCompletesThroughAHookThatWrapsErrors(t *testing.T) {
 		assert.True(t, replies[0].Applied)
 	}
 }
+
+func TestClearingOutputsAmongOtherWorkTakesOneRoundTrip(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.StartProxy(t, testenv.StartRedis(t).Addr)
+	store := redisstore.New(testenv.RedisClient(t, proxy.Addr), redisstore.Config{})
+	complete := func(key, data string) dedup.Op {
+		return dedup.Op{Verb: dedup.Complete, ID: dedup.ID{Namespace: "n", Key: key}, Owner: dedup.Owner{1}, TTL: time.Hour, Data: []byte(data)}
+	}
+	read := dedup.Op{Verb: dedup.Read, ID: dedup.ID{Namespace: "n", Key: "b"}}
+	_, err := store.Apply(t.Context(), []dedup.Op{complete("a", "outputs"), read}) // This also opens the pipelines' connection.
+	require.NoError(t, err)
+
+	proxy.Writes.Store(0)
+	replies, err := store.Apply(t.Context(), []dedup.Op{complete("a", ""), read})
+	require.NoError(t, err)
+	assert.True(t, replies[0].Applied)
+	assert.EqualValues(t, 1, proxy.Writes.Load())
+}
