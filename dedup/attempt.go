@@ -248,6 +248,7 @@ func (a *attempt) complete(kind record.Kind, payload []byte) (stored bool) {
 	case time.Until(a.lease.expires) < 0:
 		a.reportLoss("completion was stored after the lease had ended; another owner may have run meanwhile")
 	case kind != record.Outputs:
+		// The store's retention began after the work ended, so the cache never outlasts it.
 		a.guard.cache.put(a.id, data, a.lease.stopped.Add(a.retention))
 	}
 	return reply.Applied

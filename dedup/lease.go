@@ -28,12 +28,12 @@ var errStuck = Permanent(fmt.Errorf("%w, and did not return when it was cancelle
 // that won or renewed it, so it never ends later than the store's.
 type lease struct {
 	ttl   time.Duration
-	index int // in the Guard's sharedTimer
+	index int // in the attempt's sharedTimer
 
 	mu      sync.Mutex // orders the timer and the end of the work
 	expires time.Time
 	started time.Time // when the claim was won, which is when the work starts
-	stopped time.Time
+	stopped time.Time // when the work ended
 	timer   *time.Timer
 	running bool
 	failure error // of the latest renewal

@@ -313,6 +313,22 @@ func TestOutputsTooLargeToStoreAreNotLost(t *testing.T) {
 	})
 }
 
+func TestOutputsTooLargeToStoreGetAMaxRunOfTheirOwn(t *testing.T) {
+	simulate(t, dedup.Config{MaxRun: 10 * time.Minute}, func(t *testing.T, r *rig) {
+		msg := newMessage("a")
+		_, err := r.Middleware(func(*message.Message) ([]*message.Message, error) {
+			time.Sleep(9 * time.Minute)
+			return []*message.Message{message.NewMessage("b", make([]byte, dedup.MaxResult))}, nil
+		})(msg)
+		require.NoError(t, err)
+		time.Sleep(9 * time.Minute)
+		assert.Equal(t, dedup.Claimed, r.state(t, "a"))
+		msg.Ack()
+		synctest.Wait()
+		assert.Equal(t, dedup.Done, r.state(t, "a"))
+	})
+}
+
 func TestCompletionOutlivesTheMessagesContext(t *testing.T) {
 	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
 		ctx, cancel := context.WithCancel(t.Context())

@@ -15,8 +15,8 @@ const (
 )
 
 // sharedTimer stands in for the renewal timers of work that has just started.
-// Most work ends within a moment, and one timer for all of it makes the middleware
-// about 8% faster than one each.
+// Most work ends within a moment, and sharing a timer makes the middleware about
+// 8% faster than one each.
 type sharedTimer struct {
 	_        cpu.CacheLinePad
 	mu       sync.Mutex

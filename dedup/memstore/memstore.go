@@ -25,7 +25,8 @@ var ErrFull = errors.New("memstore: full; raise Config.MaxKeys or Config.MaxByte
 
 // Config sets a Store's limits.
 type Config struct {
-	// MaxKeys is the most live records. Default 11,000,000.
+	// MaxKeys is the most live records. Default 11,000,000, which is also about
+	// all that the default memory limit holds, so set MaxBytes too for more.
 	MaxKeys int
 	// MaxBytes is the size of keys and results at which new keys are refused.
 	// Work that holds a claim may still store its result. By default the limit is
