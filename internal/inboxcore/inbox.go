@@ -54,6 +54,7 @@ type Inbox[T comparable] struct {
 	config Config
 	rules  dedup.MiddlewareConfig
 	layer  *dedup.Layer
+	streak *streak
 }
 
 // New opens the markers' table. Whatever is part of no user's transaction goes through db.
@@ -74,8 +75,8 @@ func New[T comparable](ctx context.Context, db *sql.DB, driver Driver[T], config
 		return nil, err
 	}
 	return &Inbox[T]{
-		markers: markers{table: table, lease: config.Timeout, log: config.Logger, lone: prepareLone(ctx, table)},
-		driver:  driver, config: config,
+		markers: markers{table: table, lease: config.Timeout, log: config.Logger, lone: newLoneStatements(ctx, table)},
+		driver:  driver, config: config, streak: &streak{},
 		layer: dedup.NewLayer(dedup.LayerConfig{
 			Namespace: config.Namespace, Retention: config.Retention, Wait: config.Timeout,
 			Observer: config.Observer, Logger: config.Logger, Inherit: true,

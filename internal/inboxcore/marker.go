@@ -17,6 +17,8 @@ import (
 // maxMarkRounds bounds how often a marker that expires under us is inserted again.
 const maxMarkRounds = 5
 
+const markerColumns = " (id, stamp, expires_at, data)"
+
 // markers is the inbox's table.
 type markers struct {
 	table *sqldb.Handle
@@ -43,12 +45,15 @@ type marking struct {
 }
 
 func (m *markers) newMarking(units []*unit, pending bool) *marking {
-	sorted := slices.Clone(units)
-	slices.SortStableFunc(sorted, func(a, b *unit) int { return bytes.Compare(a.key, b.key) })
 	for _, u := range units {
 		u.finding = finding{}
 	}
-	absent := slices.CompactFunc(slices.Clone(sorted), func(a, b *unit) bool { return bytes.Equal(a.key, b.key) })
+	sorted, absent := units, units
+	if len(units) > 1 {
+		sorted = slices.Clone(units)
+		slices.SortStableFunc(sorted, func(a, b *unit) int { return bytes.Compare(a.key, b.key) })
+		absent = slices.CompactFunc(slices.Clone(sorted), func(a, b *unit) bool { return bytes.Equal(a.key, b.key) })
+	}
 	return &marking{markers: m, stamp: sqldb.NewStamp(), pending: pending, units: units, sorted: sorted, absent: absent}
 }
 
@@ -71,10 +76,16 @@ func (m *marking) firstData(u *unit) []byte {
 // insert returns the statement that inserts the absent markers. It waits for any
 // transaction that holds one of them.
 func (m *marking) insert() *sqldb.Query {
-	count := len(m.absent)
-	if count == 1 && m.own && m.lone.insert != nil {
+	if len(m.absent) == 1 && m.own && m.lone.insert != nil {
 		return m.insertLone(m.absent[0])
 	}
+	return m.insertAll().Add(m.table.OnConflictSkip)
+}
+
+// insertAll is the start of [marking.insert]. On PostgreSQL it is a statement too,
+// which fails if one of the markers exists.
+func (m *marking) insertAll() *sqldb.Query {
+	count := len(m.absent)
 	stamps := sqldb.Column{Ints: make([]int64, count)}
 	ttls := sqldb.Column{Ints: make([]int64, count), FromNow: true}
 	data := sqldb.Column{Bytes: make([][]byte, count)}
@@ -84,8 +95,7 @@ func (m *marking) insert() *sqldb.Query {
 		data.Bytes[i] = m.firstData(u)
 	}
 	t := m.table
-	return t.Query(t.InsertNew, " INTO ", t.Name, " (id, stamp, expires_at, data)").
-		Rows(sqldb.Column{Bytes: keysOf(m.absent)}, stamps, ttls, data).Add(t.OnConflictSkip)
+	return t.Query(t.InsertNew, " INTO ", t.Name, markerColumns).Rows(sqldb.Column{Bytes: keysOf(m.absent)}, stamps, ttls, data)
 }
 
 // complete goes on from the row count of [marking.insert]. It returns the units

@@ -48,7 +48,7 @@ func (in *Inbox[T]) transact(ctx context.Context, units []*unit, work work[T]) e
 func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err error) {
 	m := in.newMarking(units, in.table.LooseTransactions)
 	m.own = true
-	tx, inserted, err := in.driver.Begin(ctx, in.table, m.insert())
+	tx, inserted, err := in.begin(ctx, m)
 	if err != nil {
 		return unstartedError{err}
 	}
@@ -63,6 +63,7 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	if err != nil {
 		return unstartedError{err}
 	}
+	in.streak.note(len(units), len(fresh))
 	if len(fresh) == 0 {
 		return nil
 	}
@@ -86,6 +87,18 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 	}
 	unfinished = nil
 	return nil
+}
+
+// begin starts a transaction with the insert of m's markers, and returns its row count.
+func (in *Inbox[T]) begin(ctx context.Context, m *marking) (Own[T], int, error) {
+	if in.table.Kind == "postgres" && len(m.absent) >= leastBet && in.streak.allowsBet() {
+		tx, inserted, err := in.driver.Begin(ctx, in.table, m.insertAll())
+		if !sqldb.Duplicate(err) {
+			return tx, inserted, err
+		}
+		in.streak.noteLostBet()
+	}
+	return in.driver.Begin(ctx, in.table, m.insert())
 }
 
 // endedByWork reports whether err shows that the user's function called Commit or Rollback.

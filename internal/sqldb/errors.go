@@ -12,6 +12,9 @@ func Ended(err error) bool {
 	return err != nil && (errors.Is(err, sql.ErrTxDone) || matches(err, []string{"25P02"}))
 }
 
+// Duplicate reports whether err is PostgreSQL's for a key that exists.
+func Duplicate(err error) bool { return err != nil && matches(err, []string{"23505"}) }
+
 // NoSavepoint reports whether err is MySQL's for a savepoint whose transaction has ended.
 func NoSavepoint(err error) bool { return err != nil && matches(err, nil, "Error 1305 (") }
 

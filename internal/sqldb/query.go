@@ -21,8 +21,7 @@ type Query struct {
 	dialect *Dialect
 	text    []byte
 	args    []any
-	// prepared, if it is not nil, runs in the place of text, and takes args.
-	prepared *sql.Stmt
+	fixed   *Statement // If it is not nil, it stands for text.
 }
 
 // Query starts a statement with text.
@@ -179,6 +178,9 @@ func (q *Query) stdArgs() []any {
 
 // SQL returns the statement's text and its arguments, for pgx. A column goes as a slice.
 func (q *Query) SQL() (string, []any) {
+	if q.fixed != nil {
+		return q.fixed.text, q.args
+	}
 	return string(q.text), q.argsWith(func(c Column) any {
 		if c.Bytes == nil {
 			return c.Ints
@@ -214,10 +216,10 @@ func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
 }
 
 func (q *Query) exec(ctx context.Context, conn Conn) (sql.Result, error) {
-	if q.prepared == nil {
-		return conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
+	if q.fixed != nil {
+		return q.fixed.exec(ctx, conn, q.args)
 	}
-	return conn.(transaction).StmtContext(ctx, q.prepared).ExecContext(ctx, q.args...)
+	return conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
 }
 
 // Each runs the statement, and calls visit after scanning each row into dest.

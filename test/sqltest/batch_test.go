@@ -3,16 +3,21 @@ package sqltest
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
 	"github.com/watermilldedup/watermill-dedup/dedup/inbox"
+	"github.com/watermilldedup/watermill-dedup/dedup/pgxinbox"
+	"github.com/watermilldedup/watermill-dedup/internal/testenv"
 	"github.com/watermilldedup/watermill-dedup/internal/testenv/testdb"
 )
 
@@ -89,4 +94,73 @@ func TestBatchInWhichEverythingHangsIsDeferred(t *testing.T) {
 	}
 	assert.Zero(t, counts[dedup.VerdictDone])
 	assert.GreaterOrEqual(t, counts[dedup.VerdictDefer], 30)
+}
+
+// After a long run of fresh messages, large batches insert their markers with no
+// clause for conflicts. The server logs an error for one that is wrong.
+func TestDuplicatesAfterALongRunOfFreshMessages(t *testing.T) {
+	t.Parallel()
+	server := testdb.StartPostgres(t)
+	const callers, each = 256, 50
+	const insert = "INSERT INTO effects SELECT unnest($1::text[])"
+	for _, driver := range []string{"database/sql", "pgx"} {
+		d := server.Create(t)
+		db := d.Open(t, 8)
+		holding, release := make(chan struct{}), make(chan struct{})
+		hold := func(all []*message.Message) {
+			if strings.HasPrefix(all[0].UUID, "hold") {
+				holding <- struct{}{}
+				<-release
+			}
+		}
+		handle := newInbox(t, db, inbox.Config{Dialect: d.Dialect}).BatchHandler(func(ctx context.Context, all []*message.Message, tx *sql.Tx) error {
+			hold(all)
+			_, err := tx.ExecContext(ctx, insert, idsOf(all))
+			return err
+		})
+		if driver == "pgx" {
+			handle = newPgxInbox(t, d.PgxPool(t, 8), pgxinbox.Config{}).BatchHandler(func(ctx context.Context, all []*message.Message, tx pgx.Tx) error {
+				hold(all)
+				_, err := tx.Exec(ctx, insert, idsOf(all))
+				return err
+			})
+		}
+		send := func(id string) { assert.NoError(t, handle(message.NewMessage(id, nil))) }
+		var senders, holders sync.WaitGroup
+		for caller := range callers {
+			senders.Go(func() {
+				for n := range each {
+					send(fmt.Sprint(caller, n))
+				}
+			})
+		}
+		senders.Wait()
+
+		// While two batches hang, the next is a large one. Half of its messages are new.
+		for i := range 2 {
+			holders.Go(func() { send(fmt.Sprint("hold", i)) })
+			<-holding
+		}
+		for caller := range callers {
+			senders.Go(func() { send(fmt.Sprint(caller, each-caller%2)) })
+		}
+		senders.Wait()
+		close(release)
+		holders.Wait()
+		assertEffects(t, db, callers*each+2+callers/2)
+	}
+	testenv.Await(t, time.Minute, "a lost bet", func() error {
+		if !strings.Contains(server.Output(), "duplicate key") {
+			return errors.New("the server has logged none")
+		}
+		return nil
+	})
+}
+
+func idsOf(messages []*message.Message) []string {
+	ids := make([]string, len(messages))
+	for i, msg := range messages {
+		ids[i] = msg.UUID
+	}
+	return ids
 }
