@@ -47,7 +47,7 @@ func ExampleInbox_Do() {
 
 	tx, err := db.BeginTx(ctx, nil)
 	check(err)
-	defer tx.Rollback()
+	defer func() { _ = tx.Rollback() }()
 	result, err = in.DoTx(ctx, tx, call, create)
 	check(err)
 	check(tx.Commit())
