@@ -14,17 +14,23 @@ import (
 	"github.com/watermilldedup/watermill-dedup/dedup"
 )
 
-//go:embed apply.lua
-var scriptSource string
-
 var (
-	scriptHash = redis.NewScript(scriptSource).Hash()
-	verbNames  = map[dedup.Verb]any{
+	//go:embed rules.lua
+	rulesSource string
+	//go:embed apply.lua
+	applySource string
+
+	plainScript = newScript(rulesSource + applySource)
+	verbNames   = map[dedup.Verb]any{
 		dedup.Claim: "claim", dedup.Renew: "renew", dedup.Complete: "complete",
 		dedup.Release: "release", dedup.Read: "read", dedup.Forget: "forget",
 	}
 	errUnexpected = errors.New("redisstore: unexpected reply from Redis")
 )
+
+type script struct{ source, hash any }
+
+func newScript(source string) script { return script{source, redis.NewScript(source).Hash()} }
 
 // maxRounds covers an operation that goes each way in turn, and once finds that
 // the server has forgotten the script.
@@ -41,10 +47,11 @@ const (
 
 // step is an operation on its way to Redis.
 type step struct {
-	op    *dedup.Op
-	reply *dedup.Reply
-	key   string
-	way   way
+	op      *dedup.Op
+	reply   *dedup.Reply
+	key     string
+	way     way
+	buckets bucketUse
 }
 
 // round is one pipeline. In it, a claim is a plain SET, and so is a completion
@@ -84,6 +91,10 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
+		case step.buckets != ignoreBuckets && gather && step.way != alone && r.store.compact.mayGather(verb):
+			groups = join(groups, step, len(steps)-i)
+		case step.buckets != ignoreBuckets:
+			commands = append(commands, r.script(ctx, steps[i:i+1]))
 		case verb == dedup.Claim && plainClaims && step.way == bySet:
 			cmd := redis.NewStringCmd(ctx, "set", step.key, valueOf(step.op), "nx", "get", "px", millis(step.op.TTL))
 			commands = append(commands, command{cmd, steps[i : i+1]})
@@ -127,7 +138,7 @@ func needsScript(s step) bool {
 // join adds s to the group with its verb and TTL. A new group has room for most.
 func join(groups [][]step, s step, most int) [][]step {
 	for i, group := range groups {
-		if first := group[0].op; first.Verb == s.op.Verb && first.TTL == s.op.TTL {
+		if first := group[0].op; first.Verb == s.op.Verb && first.TTL == s.op.TTL && group[0].buckets == s.buckets {
 			groups[i] = append(group, s)
 			return groups
 		}
@@ -176,19 +187,30 @@ func (r *round) send(ctx context.Context, server redis.UniversalClient, commands
 }
 
 func (r *round) script(ctx context.Context, steps []step) command {
-	args := make([]any, 3+len(steps), 5+3*len(steps))
-	args = append(args, verbNames[steps[0].op.Verb], millis(steps[0].op.TTL))
-	args[0], args[1], args[2] = "evalsha", scriptHash, len(steps)
-	if r.sendSource {
-		args[0], args[1] = "eval", scriptSource
+	script, argsOf := plainScript, plainArgs
+	if steps[0].buckets != ignoreBuckets {
+		script, argsOf = compactScript, r.store.compact.args
 	}
-	for i, step := range steps {
-		args[3+i] = step.key
-		args = append(args, encode(claimedTag, step.op.Owner, nil), valueOf(step.op))
+	args := argsOf(steps)
+	args[0], args[1] = "evalsha", script.hash
+	if r.sendSource {
+		args[0], args[1] = "eval", script.source
 	}
 	cmd := redis.NewSliceCmd(ctx, args...)
 	cmd.SetFirstKeyPos(3)
 	return command{cmd, steps}
+}
+
+// plainArgs returns a call of apply.lua, with its first two words left blank.
+func plainArgs(steps []step) []any {
+	args := make([]any, 3+len(steps), 5+3*len(steps))
+	args[2] = len(steps)
+	args = append(args, verbNames[steps[0].op.Verb], millis(steps[0].op.TTL))
+	for i, step := range steps {
+		args[3+i] = step.key
+		args = append(args, encode(claimedTag, step.op.Owner, nil), valueOf(step.op))
+	}
+	return args
 }
 
 func (r *round) readClaim(cmd *redis.StringCmd, s step) {

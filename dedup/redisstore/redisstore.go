@@ -27,6 +27,11 @@ import (
 type Config struct {
 	// Prefix starts every key. Default "dedup".
 	Prefix string
+	// Compact keeps a done key that has no result in about a quarter of the memory,
+	// for more of Redis's CPU. Stores with and without it may run side by side, as each
+	// sees the other's keys. Release 0a1ef39 does not see compact keys, so replace it
+	// everywhere first. Redis must allow GETRANGE, SETRANGE and TIME. Default false.
+	Compact bool
 	// Replicas is how many replicas must have a write before it counts, which
 	// narrows what a failover can lose. Without that many, work is held.
 	// A Cluster or Ring client must not be hidden behind an interface. Default 0.
@@ -43,6 +48,7 @@ type Store struct {
 	cluster    clusterClient // client, if it is a Cluster's
 	ring       *ring         // nil unless client is a Ring
 	config     Config
+	compact    *compactor
 	invalid    error
 	sharded    atomic.Bool // scripts must have one key each
 	noSetNXGet atomic.Bool // claims need the script, as on Redis 6.2
@@ -61,7 +67,7 @@ func New(client redis.UniversalClient, config Config) *Store {
 	config.Prefix = cmp.Or(config.Prefix, rediskey.DefaultPrefix)
 	config.ReplicaTimeout = cmp.Or(config.ReplicaTimeout, time.Second)
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	s := &Store{client: client, config: config}
+	s := &Store{client: client, config: config, compact: newCompactor(client, config)}
 	switch known := client.(type) {
 	case nil:
 		s.invalid = errors.New("redisstore: the client is nil")
@@ -80,6 +86,9 @@ func New(client redis.UniversalClient, config Config) *Store {
 	}
 	if config.Replicas < 0 || config.ReplicaTimeout < time.Millisecond {
 		s.invalid = errors.New("redisstore: Config.Replicas must not be negative, and Config.ReplicaTimeout must be at least 1ms")
+	}
+	if config.Compact && !rediskey.AllowsBuckets(config.Prefix) {
+		s.invalid = errors.New(`redisstore: with Config.Compact, a "{" in Config.Prefix must open a hash tag, such as "{dedup}"`)
 	}
 	return s
 }
@@ -106,20 +115,43 @@ func (s *Store) Apply(ctx context.Context, ops []dedup.Op) ([]dedup.Reply, error
 		return nil, err
 	}
 	replies := make([]dedup.Reply, len(ops))
-	steps := make([]step, len(ops))
+	steps := make([]step, len(ops), len(ops)+1) // There is room to look for the notice.
 	for i := range ops {
 		steps[i] = step{op: &ops[i], reply: &replies[i], key: rediskey.Encode(s.config.Prefix, ops[i].ID)}
 	}
 
-	if s.config.Replicas > 0 && (s.cluster != nil || s.ring != nil) {
-		s.applyByServer(ctx, steps)
-	} else {
-		s.applyOn(ctx, s.client, steps)
+	// A Guard's batch has one namespace, so this nearly always goes round once.
+	for len(steps) > 0 {
+		var first []step
+		first, steps = cutNamespace(steps)
+		s.compact.apply(ctx, first, s.send)
 	}
 	if len(ops) > 0 && replies[0].Err == nil && !s.checked.Load() && !s.checked.Swap(true) {
 		s.warnOfEviction(ctx)
 	}
 	return replies, s.ring.check()
+}
+
+// cutNamespace separates the steps of the first one's namespace from the rest.
+func cutNamespace(steps []step) (first, rest []step) {
+	namespace := steps[0].op.ID.Namespace
+	first = slices.DeleteFunc(steps, func(s step) bool {
+		other := s.op.ID.Namespace != namespace
+		if other {
+			rest = append(rest, s)
+		}
+		return other
+	})
+	return first, rest
+}
+
+// send leaves each step's result in its reply.
+func (s *Store) send(ctx context.Context, steps []step) {
+	if s.config.Replicas > 0 && (s.cluster != nil || s.ring != nil) {
+		s.applyByServer(ctx, steps)
+	} else {
+		s.applyOn(ctx, s.client, steps)
+	}
 }
 
 // applyByServer sends each server its own pipeline, as WAIT covers only the

@@ -71,9 +71,15 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			store := redisstore.New(start(t))
-			storetest.Run(t, store)
-			history.Check(t, store, nil)
+			client, config := start(t)
+			for _, config.Compact = range []bool{false, true} {
+				store := redisstore.New(client, config)
+				t.Run(fmt.Sprint("compact ", config.Compact), func(t *testing.T) {
+					t.Parallel()
+					storetest.Run(t, store)
+					history.Check(t, store, nil)
+				})
+			}
 		})
 	}
 }

@@ -1,0 +1,93 @@
+-- A bucket is a hash table of done keys, held in one string. It is a header and then
+-- pages of equal width. A page fills from its start with entries, each a fingerprint
+-- and a time of expiry, and the rest of it is zeros. docs/formats.md has the details.
+local version, headerFormat, headerSize = 1, '>BI3I2I2I6I6', 20
+local fingerprintSize, entrySize = 10, 16
+local vacancy = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
+-- A look-up reads one page, so small pages are quick, but they fill less evenly.
+local onePageUpTo, entriesPerPage = 80, 32
+local call, pack, unpack = redis.call, struct.pack, struct.unpack
+
+local clock
+local function now()
+  if not clock then
+    local time = call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+-- The salt changes with each rebuild, so that nobody can choose keys that crowd one page.
+local function pageOf(fingerprint, pages, salt)
+  return unpack('>I4', fingerprint) * salt % 4294967291 % pages
+end
+
+-- Returns the expiry of a fingerprint's entry, or 0; the offset of that entry, or else
+-- of a vacancy in its page, if there is one; and the bucket's two times.
+local function find(bucket, fingerprint)
+  local header = call('GETRANGE', bucket, '0', '19')
+  if header == '' then return 0 end
+  if #header < headerSize or header:byte() ~= version then error('WRONGTYPE not a bucket of this release', 0) end
+  local _, pages, width, salt, stale, ends = unpack(headerFormat, header)
+  local start = headerSize + pageOf(fingerprint, pages, salt) * width * entrySize
+  local page = call('GETRANGE', bucket, start, start + width * entrySize - 1)
+  local at = page:find(fingerprint, 1, true)
+  if at then return unpack('>I6', page, at + fingerprintSize), start + at - 1, stale, ends end
+  -- The zeros may begin within the last entry.
+  at = page:find(vacancy, 1, true)
+  return 0, at and start + math.ceil((at - 1) / entrySize) * entrySize, stale, ends
+end
+
+-- Returns the entries of a bucket that have not expired, and about their median expiry.
+local function liveEntries(bucket)
+  local value, entries, sample, time = call('GET', bucket) or '', {}, {}, now()
+  for at = headerSize + 1, #value, entrySize do
+    local expiry = unpack('>I6', value, at + fingerprintSize)
+    if expiry > time then
+      entries[#entries + 1] = value:sub(at, at + entrySize - 1)
+      if #sample < 9 then sample[#sample + 1] = expiry end
+    end
+  end
+  table.sort(sample)
+  return entries, sample[math.ceil(#sample / 2)]
+end
+
+-- Writes a bucket afresh, with one more entry, without those that have expired, and
+-- with some room in each page. This is how a bucket both grows and shrinks.
+local function rebuild(bucket, entry, expiry, ends)
+  if struct.size('l') < 8 then error('ERR Compact needs a 64-bit server', 0) end
+  local entries, stale = liveEntries(bucket)
+  entries[#entries + 1] = entry
+  local count = #entries <= onePageUpTo and 1 or math.ceil(#entries / entriesPerPage)
+  local salt, pages, width = now() % 65535 + 1, {}, 0
+  for i = 1, count do pages[i] = {} end
+  for i = 1, #entries do
+    local page = pages[pageOf(entries[i], count, salt) + 1]
+    page[#page + 1] = entries[i]
+    if #page > width then width = #page end
+  end
+  width = width + math.ceil(width / 4)
+  for i, page in ipairs(pages) do pages[i] = table.concat(page) .. vacancy:rep(width - #page) end
+  local header = pack(headerFormat, version, count, width, salt, stale or expiry, ends)
+  call('SET', bucket, header .. table.concat(pages), 'PX', ends - now())
+end
+
+-- Keeps a fingerprint for ttl ms. The last three arguments are from find.
+local function remember(bucket, fingerprint, ttl, offset, stale, ends)
+  local expiry = now() + ttl
+  local entry = fingerprint .. pack('>I6', expiry)
+  -- The bucket outlives its entries by a margin, so that its TTL is seldom written.
+  local extend = not ends or ends < expiry + 100
+  if extend then ends = expiry + 200 + math.floor(ttl / 32) end
+  if not offset or stale <= now() then return rebuild(bucket, entry, expiry, ends) end
+  call('SETRANGE', bucket, offset, entry)
+  if extend then
+    call('SETRANGE', bucket, headerSize - 6, pack('>I6', ends))
+    call('PEXPIRE', bucket, ends - now())
+  end
+end
+
+-- The entry stays until the next rebuild, as one that expired long ago.
+local function erase(bucket, offset)
+  call('SETRANGE', bucket, offset + fingerprintSize, pack('>I6', 1))
+end
