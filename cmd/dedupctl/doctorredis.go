@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -31,7 +32,30 @@ func (b *redisBackend) checkWrites(ctx context.Context, server redis.UniversalCl
 		return
 	}
 	err := b.tryKey(ctx, id)
-	r.attempt(name+" writes", err, redisCure(err))
+	if r.attempt(name+" writes", err, redisCure(err)) {
+		b.checkCompact(ctx, server, rediskey.Encode(b.prefix, id), name, r)
+	}
+}
+
+// checkCompact tries the commands that buckets need, on a key that does not exist
+// and is not created. It is a fault to lack them only where Compact is in use.
+func (b *redisBackend) checkCompact(ctx context.Context, server redis.UniversalClient, key, name string, r *report) {
+	const script = `redis.call('TIME') redis.call('GETRANGE', KEYS[1], 0, 0) return redis.call('SETRANGE', KEYS[1], 0, '')`
+	err := b.Eval(ctx, script, []string{key}).Err()
+	if err != nil && !b.hasBuckets(ctx, server) {
+		r.skip(name+" compact keys", "none were seen; Config.Compact would need +getrange +setrange +time")
+		return
+	}
+	r.attempt(name+" compact keys", err, "Have an administrator run ACL SETUSER with +getrange +setrange +time: without them, work is held.")
+}
+
+// hasBuckets looks at a sample of the server's keys.
+func (b *redisBackend) hasBuckets(ctx context.Context, server redis.UniversalClient) bool {
+	keys, _ := server.Scan(ctx, 0, "", 10*scanPage).Val()
+	return slices.ContainsFunc(keys, func(key string) bool {
+		_, ours := rediskey.Decode(b.prefix, key)
+		return ours && rediskey.IsBucket(key)
+	})
 }
 
 // idOn returns a new ID whose key belongs to server.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/redis/go-redis/v9"
@@ -17,6 +18,9 @@ import (
 
 // scanPage is small enough that Redis serves its other clients between pages.
 const scanPage = 500
+
+// bucketPage is smaller still, as buckets are read whole.
+const bucketPage = 32
 
 type redisBackend struct {
 	redis.UniversalClient
@@ -49,33 +53,71 @@ func (b *redisBackend) records(context.Context) (dedup.Store, error) {
 	return redisstore.New(b.UniversalClient, redisstore.Config{Prefix: b.prefix, Logger: quiet}), nil
 }
 
-func (b *redisBackend) scan(ctx context.Context, visit func(string, dedup.ID, int64)) error {
+func (b *redisBackend) scan(ctx context.Context, visit func(scopeStats)) error {
 	return redisinfo.EachMaster(ctx, b.UniversalClient, func(ctx context.Context, server redis.UniversalClient) error {
 		for cursor := uint64(0); ; {
 			keys, next, err := server.Scan(ctx, cursor, "", scanPage).Result()
 			if err != nil {
 				return err
 			}
-			pipe, sizes := server.Pipeline(), map[dedup.ID]*redis.IntCmd{}
-			for _, key := range keys {
-				if id, ours := rediskey.Decode(b.prefix, key); ours {
-					sizes[id] = pipe.MemoryUsage(ctx, key)
-				}
-			}
-			if _, err := pipe.Exec(ctx); err != nil && !errors.Is(err, redis.Nil) {
+			if err := b.count(ctx, server, keys, visit); err != nil || next == 0 {
 				return err
 			}
-			for id, size := range sizes {
-				if size.Err() == nil { // or it has just expired
-					visit("redis", id, size.Val())
-				}
-			}
 			cursor = next
-			if cursor == 0 {
-				return nil
-			}
 		}
 	})
+}
+
+// count visits the records and the buckets among keys.
+func (b *redisBackend) count(ctx context.Context, server redis.UniversalClient, keys []string, visit func(scopeStats)) error {
+	pipe, sizes := server.Pipeline(), map[string]*redis.IntCmd{}
+	var buckets []string
+	for _, key := range keys {
+		if _, ours := rediskey.Decode(b.prefix, key); ours {
+			sizes[key] = pipe.MemoryUsage(ctx, key)
+			if rediskey.IsBucket(key) {
+				buckets = append(buckets, key)
+			}
+		}
+	}
+	if _, err := pipe.Exec(ctx); err != nil && !errors.Is(err, redis.Nil) {
+		return err
+	}
+	live, err := countLive(ctx, server, buckets)
+	if err != nil {
+		return err
+	}
+	for key, size := range sizes {
+		if size.Err() != nil { // It has just expired.
+			continue
+		}
+		id, _ := rediskey.Decode(b.prefix, key)
+		found := scopeStats{Store: "redis", Namespace: id.Namespace, Scope: id.Scope, Keys: 1, Bytes: size.Val()}
+		if n, isBucket := live[key]; isBucket {
+			found.Store, found.Keys = "redis-compact", n
+		}
+		visit(found)
+	}
+	return nil
+}
+
+// countLive returns how many keys each bucket remembers.
+func countLive(ctx context.Context, server redis.UniversalClient, buckets []string) (map[string]int64, error) {
+	live := map[string]int64{}
+	for page := range slices.Chunk(buckets, bucketPage) {
+		pipe := server.Pipeline()
+		values, ttls := make([]*redis.StringCmd, len(page)), make([]*redis.DurationCmd, len(page))
+		for i, key := range page {
+			values[i], ttls[i] = pipe.Get(ctx, key), pipe.PTTL(ctx, key)
+		}
+		if _, err := pipe.Exec(ctx); err != nil && !errors.Is(err, redis.Nil) {
+			return nil, err
+		}
+		for i, key := range page {
+			live[key] = rediskey.CountLive([]byte(values[i].Val()), ttls[i].Val())
+		}
+	}
+	return live, nil
 }
 
 func (b *redisBackend) check(ctx context.Context, r *report) {

@@ -108,7 +108,7 @@ func (b *sqlBackend) open(ctx context.Context, table sqldb.Table) (*sqldb.Handle
 	return table.Open(ctx, b.DB, sqldb.Options{Dialect: string(b.dialect), Names: b.names, NoCreate: true, PurgeInterval: -1})
 }
 
-func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int64)) error {
+func (b *sqlBackend) scan(ctx context.Context, visit func(scopeStats)) error {
 	var missing []error
 	for _, table := range tables {
 		t, err := b.open(ctx, table)
@@ -126,7 +126,7 @@ func (b *sqlBackend) scan(ctx context.Context, visit func(string, dedup.ID, int6
 					rows++
 					if left > 0 {
 						id, _ := sqldb.DecodeID(key)
-						visit(b.names.Bare(table.Base), id, size)
+						visit(scopeStats{Store: b.names.Bare(table.Base), Namespace: id.Namespace, Scope: id.Scope, Keys: 1, Bytes: size})
 					}
 				}, &key, &size, &left)
 			})

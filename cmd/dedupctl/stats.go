@@ -6,8 +6,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-
-	"github.com/watermilldedup/watermill-dedup/dedup"
 )
 
 type stats struct{}
@@ -29,13 +27,13 @@ func (stats) Run(a *app) error {
 
 	var mu sync.Mutex
 	byScope := map[scopeStats]scopeStats{}
-	if err := server.scan(a.ctx, func(store string, id dedup.ID, size int64) {
+	if err := server.scan(a.ctx, func(found scopeStats) {
 		mu.Lock()
 		defer mu.Unlock()
-		name := scopeStats{Store: store, Namespace: id.Namespace, Scope: id.Scope}
+		name := scopeStats{Store: found.Store, Namespace: found.Namespace, Scope: found.Scope}
 		total := cmp.Or(byScope[name], name)
-		total.Keys++
-		total.Bytes += size
+		total.Keys += found.Keys
+		total.Bytes += found.Bytes
 		byScope[name] = total
 	}); err != nil {
 		return err

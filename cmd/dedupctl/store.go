@@ -12,9 +12,9 @@ import (
 type backend interface {
 	// records returns the Guard's store.
 	records(ctx context.Context) (dedup.Store, error)
-	// scan visits every live record, a page at a time, with its size in bytes.
-	// It may call visit from several goroutines.
-	scan(ctx context.Context, visit func(table string, id dedup.ID, size int64)) error
+	// scan counts every live record, a page at a time. It may call visit from
+	// several goroutines.
+	scan(ctx context.Context, visit func(scopeStats)) error
 	// check examines the server for doctor.
 	check(ctx context.Context, r *report)
 	Close() error

@@ -6,7 +6,7 @@ local fingerprintSize, entrySize = 10, 16
 local vacancy = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
 -- A look-up reads one page, so small pages are quick, but they fill less evenly.
 local onePageUpTo, entriesPerPage = 80, 32
-local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local call, sub, pack, unpack = redis.call, string.sub, struct.pack, struct.unpack
 
 local clock
 local function now()
@@ -23,7 +23,8 @@ local function pageOf(fingerprint, pages, salt)
 end
 
 -- Returns the expiry of a fingerprint's entry, or 0; the offset of that entry, or else
--- of a vacancy in its page, if there is one; and the bucket's two times.
+-- of a vacancy in its page, if there is one; when the bucket is due for a rebuild; and
+-- when it expires.
 local function find(bucket, fingerprint)
   local header = call('GETRANGE', bucket, '0', '19')
   if header == '' then return 0 end
@@ -38,25 +39,32 @@ local function find(bucket, fingerprint)
   return 0, at and start + math.ceil((at - 1) / entrySize) * entrySize, stale, ends
 end
 
--- Returns the entries of a bucket that have not expired, and about their median expiry.
 local function liveEntries(bucket)
-  local value, entries, sample, time = call('GET', bucket) or '', {}, {}, now()
+  local value, entries, count, time = call('GET', bucket) or '', {}, 0, now()
   for at = headerSize + 1, #value, entrySize do
-    local expiry = unpack('>I6', value, at + fingerprintSize)
-    if expiry > time then
-      entries[#entries + 1] = value:sub(at, at + entrySize - 1)
-      if #sample < 9 then sample[#sample + 1] = expiry end
+    if unpack('>I6', value, at + fingerprintSize) > time then
+      count = count + 1
+      entries[count] = sub(value, at, at + entrySize - 1)
     end
   end
+  return entries
+end
+
+-- Estimates, from a sample, when half of the entries will have expired.
+local function halfLife(entries)
+  local sample = {}
+  for i = 1, math.min(math.ceil(#entries / 4), 9) do
+    sample[i] = unpack('>I6', entries[math.random(#entries)], 1 + fingerprintSize)
+  end
   table.sort(sample)
-  return entries, sample[math.ceil(#sample / 2)]
+  return sample[math.ceil(#sample / 2)]
 end
 
 -- Writes a bucket afresh, with one more entry, without those that have expired, and
 -- with some room in each page. This is how a bucket both grows and shrinks.
-local function rebuild(bucket, entry, expiry, ends)
+local function rebuild(bucket, entry, ends)
   if struct.size('l') < 8 then error('ERR Compact needs a 64-bit server', 0) end
-  local entries, stale = liveEntries(bucket)
+  local entries = liveEntries(bucket)
   entries[#entries + 1] = entry
   local count = #entries <= onePageUpTo and 1 or math.ceil(#entries / entriesPerPage)
   local salt, pages, width = now() % 65535 + 1, {}, 0
@@ -68,7 +76,7 @@ local function rebuild(bucket, entry, expiry, ends)
   end
   width = width + math.ceil(width / 4)
   for i, page in ipairs(pages) do pages[i] = table.concat(page) .. vacancy:rep(width - #page) end
-  local header = pack(headerFormat, version, count, width, salt, stale or expiry, ends)
+  local header = pack(headerFormat, version, count, width, salt, halfLife(entries), ends)
   call('SET', bucket, header .. table.concat(pages), 'PX', ends - now())
 end
 
@@ -79,7 +87,7 @@ local function remember(bucket, fingerprint, ttl, offset, stale, ends)
   -- The bucket outlives its entries by a margin, so that its TTL is seldom written.
   local extend = not ends or ends < expiry + 100
   if extend then ends = expiry + 200 + math.floor(ttl / 32) end
-  if not offset or stale <= now() then return rebuild(bucket, entry, expiry, ends) end
+  if not offset or stale <= now() then return rebuild(bucket, entry, ends) end
   call('SETRANGE', bucket, offset, entry)
   if extend then
     call('SETRANGE', bucket, headerSize - 6, pack('>I6', ends))

@@ -21,6 +21,9 @@ import (
 const (
 	noticePeriod = 500 * time.Millisecond // Releases that run side by side must agree on this.
 	lookEvery    = 100 * time.Millisecond
+	// lookAgainAfter follows a look that found a notice, or that failed. Consulting
+	// buckets is always safe, and spares a Cluster's other nodes the wait for one that is down.
+	lookAgainAfter = 5 * time.Second
 	// repostEvery bounds how long a notice stays away if Redis has lost it.
 	repostEvery = time.Second
 	// noticeMargin is how long a notice outlasts the entries that it was posted for.
@@ -36,8 +39,13 @@ var noticeScript = redis.NewScript(noticeSource)
 
 // notice is what a store last learned about a namespace's notice.
 type notice struct {
-	asked  time.Time     // from before the request
-	absent bool          // known to be, which only a store that is not compact learns
+	asked time.Time // from before the request
+
+	// These are for a store that is not compact.
+	absent   bool
+	nextLook time.Time
+
+	// These are for one that is.
 	ripe   time.Time     // when buckets may be filled
 	covers time.Duration // the longest retention that it was posted for
 }
@@ -105,11 +113,15 @@ func (c *compactor) watch(ctx context.Context, steps []step, send func(context.C
 	if !plain {
 		using(consultBuckets, steps)
 	}
-	if time.Since(known.asked) > lookEvery && slices.ContainsFunc(steps, asksIfDone) {
+	if time.Now().After(known.nextLook) && slices.ContainsFunc(steps, asksIfDone) {
 		look := step{op: &dedup.Op{Verb: dedup.Read}, reply: &dedup.Reply{}, key: rediskey.Notice(c.config.Prefix, namespace), way: alone}
 		known.asked = time.Now()
 		send(ctx, append(steps, look))
 		known.absent = look.reply.Err == nil && look.reply.Record.State == dedup.Absent
+		known.nextLook = known.asked.Add(lookEvery)
+		if !known.absent {
+			known.nextLook = time.Now().Add(lookAgainAfter)
+		}
 		c.notices.Add(namespace, known)
 	} else {
 		send(ctx, steps)

@@ -153,7 +153,9 @@ func join(groups [][]step, s step, most int) [][]step {
 // replicas have the writes.
 func (r *round) send(ctx context.Context, server redis.UniversalClient, commands []command) error {
 	config := &r.store.config
-	if len(commands) == 1 && config.Replicas == 0 {
+	writes := func(c command) bool { return c.steps[0].op.Verb != dedup.Read }
+	replicated := config.Replicas > 0 && slices.ContainsFunc(commands, writes)
+	if len(commands) == 1 && !replicated {
 		// An asynchronous client returns nil at once, and sets the error itself later.
 		if err := server.Process(ctx, commands[0].cmd); err != nil {
 			commands[0].cmd.SetErr(err)
@@ -165,7 +167,7 @@ func (r *round) send(ctx context.Context, server redis.UniversalClient, commands
 		_ = pipe.Process(ctx, c.cmd) // only queues it
 	}
 	var wait *redis.IntCmd
-	if config.Replicas > 0 {
+	if replicated {
 		wait = redis.NewIntCmd(ctx, "wait", config.Replicas, millis(config.ReplicaTimeout))
 		_ = pipe.Process(ctx, wait)
 	}

@@ -15,10 +15,10 @@ const (
 )
 
 // CountLive returns how many keys a bucket remembers, given its value and its time
-// to live. It returns false for a value of another format.
-func CountLive(bucket []byte, ttl time.Duration) (live int64, ok bool) {
+// to live. It counts none in a value of another format.
+func CountLive(bucket []byte, ttl time.Duration) (live int64) {
 	if len(bucket) < headerSize || bucket[0] != bucketVersion || (len(bucket)-headerSize)%entrySize != 0 {
-		return 0, false
+		return 0
 	}
 	now := lastTime(bucket[:headerSize]) - ttl.Milliseconds() // This is the server's clock.
 	for entry := range slices.Chunk(bucket[headerSize:], entrySize) {
@@ -26,7 +26,7 @@ func CountLive(bucket []byte, ttl time.Duration) (live int64, ok bool) {
 			live++
 		}
 	}
-	return live, true
+	return live
 }
 
 // lastTime reads the Unix milliseconds with which a header or an entry ends.

@@ -36,6 +36,7 @@ func TestDocumentedUser(t *testing.T) {
 			client := asDocumentedUser(t, redis.UniversalOptions{DB: 1}, start(t))
 			require.NoError(t, client.Ping(t.Context()).Err())
 			storetest.Run(t, redisstore.New(client, redisstore.Config{}))
+			storetest.Run(t, redisstore.New(client, redisstore.Config{Compact: true}))
 		})
 	}
 	t.Run("with a replica", func(t *testing.T) {
