@@ -58,10 +58,11 @@ func (c *compactor) announce(ctx context.Context, steps []step) (bucketUse, erro
 	writes, patient := false, true
 	for _, step := range steps {
 		op := step.op
-		if op.Verb == dedup.Complete && len(op.Data) == 0 {
+		bare := op.Verb == dedup.Complete && len(op.Data) == 0
+		if bare {
 			retention = max(retention, op.TTL)
 		}
-		if op.Verb == dedup.Claim || op.Verb == dedup.Complete {
+		if bare || op.Verb == dedup.Claim {
 			writes = true
 			patient = patient && op.TTL >= patientTTL
 		}
@@ -114,7 +115,7 @@ func (c *compactor) watch(ctx context.Context, steps []step, send func(context.C
 		using(consultBuckets, steps)
 	}
 	if time.Now().After(known.nextLook) && slices.ContainsFunc(steps, asksIfDone) {
-		look := step{op: &dedup.Op{Verb: dedup.Read}, reply: &dedup.Reply{}, key: rediskey.Notice(c.config.Prefix, namespace), way: alone}
+		look := step{op: &dedup.Op{Verb: dedup.Read}, reply: &dedup.Reply{}, key: rediskey.Notice(c.config.Prefix, namespace), way: byPTTL}
 		known.asked = time.Now()
 		send(ctx, append(steps, look))
 		known.absent = look.reply.Err == nil && look.reply.Record.State == dedup.Absent
@@ -134,6 +135,15 @@ func (c *compactor) watch(ctx context.Context, steps []step, send func(context.C
 		return !asksIfDone(s) || forgot || s.reply.Err != nil || s.reply.Record.State == dedup.Done
 	})
 	send(ctx, using(consultBuckets, steps))
+}
+
+func readLook(cmd *redis.IntCmd, look step) {
+	const noSuchKey = -2
+	ttl, err := cmd.Result()
+	look.reply.Err = err
+	if ttl != noSuchKey {
+		look.reply.Record.State = dedup.Done
+	}
 }
 
 func asksIfDone(s step) bool {

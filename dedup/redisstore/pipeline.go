@@ -43,6 +43,7 @@ const (
 	bySet    way = iota // a conditional SET, if there is one for it
 	gathered            // a script call that it may share
 	alone               // a script call of its own
+	byPTTL              // for a Read that only asks whether the key exists
 )
 
 // step is an operation on its way to Redis.
@@ -91,6 +92,8 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 	var groups [][]step // of one verb and TTL each
 	for i, step := range steps {
 		switch verb := step.op.Verb; {
+		case step.way == byPTTL:
+			commands = append(commands, command{redis.NewIntCmd(ctx, "pttl", step.key), steps[i : i+1]})
 		case step.buckets != ignoreBuckets && gather && step.way != alone && r.store.compact.mayGather(verb):
 			groups = join(groups, step, len(steps)-i)
 		case step.buckets != ignoreBuckets:
@@ -118,6 +121,8 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 			r.readClaim(cmd, c.steps[0])
 		case *redis.BoolCmd:
 			r.readCompletion(cmd, c.steps[0])
+		case *redis.IntCmd:
+			readLook(cmd, c.steps[0])
 		case *redis.SliceCmd:
 			r.readScript(cmd, c.steps)
 		}

@@ -37,7 +37,7 @@ func (b *bench) redisScale() {
 
 	b.compare("middleware, compact Redis, 256 callers, 10 million stored", func(scope *testenv.Scope) (func() result, []side) {
 		large := openCompact(scope, testenv.StartRedis(scope).Addr)
-		fill(large.store, many)
+		completeKeys(large.store, many)
 		return b.againstRecipe(scope, large, 256, 2)
 	})
 	for _, callers := range []int{256, 16, 1} {
@@ -59,8 +59,8 @@ func openCompact(scope *testenv.Scope, addr string) backend {
 	return b
 }
 
-// fill completes n new keys.
-func fill(store dedup.Store, n int) {
+// completeKeys completes n new keys.
+func completeKeys(store dedup.Store, n int) {
 	ids, ops := newKeys(0), make([]dedup.Op, 250)
 	for range n / len(ops) {
 		for i := range ops {

@@ -21,6 +21,16 @@ func startDurableRedis(t testenv.TB) *testenv.Redis {
 	return testenv.StartRedisWith(t, "redis-server", "--appendonly", "yes", "--appendfsync", "always")
 }
 
+// inBothForms runs test without Compact and with it, in parallel.
+func inBothForms(t *testing.T, name string, test func(*testing.T, redisstore.Config)) {
+	for name, compact := range map[string]bool{name: false, name + ", compact": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, redisstore.Config{Compact: compact})
+		})
+	}
+}
+
 func TestRedisFaults(t *testing.T) {
 	down := func(d time.Duration) func(*testing.T, *testenv.Redis, *testenv.Proxy) {
 		return func(_ *testing.T, server *testenv.Redis, _ *testenv.Proxy) {
@@ -64,8 +74,7 @@ func TestRedisFaults(t *testing.T) {
 		"loses replies":            {fault: loseReplies},
 		"loses replies to scripts": {oldest: true, fault: loseReplies},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		inBothForms(t, name, func(t *testing.T, store redisstore.Config) {
 			startRedis := startDurableRedis
 			if test.oldest {
 				startRedis = testenv.StartOldestRedis
@@ -75,7 +84,7 @@ func TestRedisFaults(t *testing.T) {
 			// With no read timeout, only the Guard's own bounds end a hang.
 			client := redis.NewClient(&redis.Options{Addr: proxy.Addr, ReadTimeout: -1})
 			t.Cleanup(func() { _ = client.Close() })
-			s := startService(t, setting{client: client, lease: test.lease, work: func(msg *message.Message) {
+			s := startService(t, setting{client: client, store: store, lease: test.lease, work: func(msg *message.Message) {
 				if msg.UUID == "5" { // one that is sure to be running when the fault comes
 					select {
 					case <-msg.Context().Done():
@@ -95,14 +104,14 @@ func TestRedisFaults(t *testing.T) {
 
 func TestClusterSlotsMoveUnderLoad(t *testing.T) {
 	for _, replicas := range []int{0, 1} {
-		t.Run(fmt.Sprint(replicas, " replicas"), func(t *testing.T) {
-			t.Parallel()
+		inBothForms(t, fmt.Sprint(replicas, " replicas"), func(t *testing.T, store redisstore.Config) {
 			cluster := testenv.StartRedisCluster(t)
 			if replicas > 0 {
 				cluster.StartReplicas(t)
 			}
 			// The prefix is a hash tag, so every key is in the slot that moves.
-			s := startService(t, setting{client: cluster.Client(t), store: redisstore.Config{Prefix: "{moving}", Replicas: replicas}})
+			store.Prefix, store.Replicas = "{moving}", replicas
+			s := startService(t, setting{client: cluster.Client(t), store: store})
 			slot := int(cluster.Nodes[0].Admin.ClusterKeySlot(t.Context(), "{moving}").Val())
 			s.under(func() {
 				for i := range 3 {
@@ -118,24 +127,29 @@ func TestClusterSlotsMoveUnderLoad(t *testing.T) {
 
 func TestClusterLosesAMasterForAWhile(t *testing.T) {
 	t.Parallel()
-	cluster := testenv.StartRedisCluster(t)
-	s := startService(t, setting{client: cluster.Client(t)})
-	s.under(func() {
-		cluster.Nodes[1].Signal(syscall.SIGSTOP)
-		time.Sleep(6 * time.Second)
-		cluster.Nodes[1].Signal(syscall.SIGCONT)
+	inBothForms(t, "hangs", func(t *testing.T, store redisstore.Config) {
+		cluster := testenv.StartRedisCluster(t)
+		s := startService(t, setting{client: cluster.Client(t), store: store})
+		s.under(func() {
+			cluster.Nodes[1].Signal(syscall.SIGSTOP)
+			time.Sleep(6 * time.Second)
+			cluster.Nodes[1].Signal(syscall.SIGCONT)
+		})
+		s.verify(false)
 	})
-	s.verify(false)
 }
 
 func TestSentinelFailsOverUnderLoad(t *testing.T) {
 	t.Parallel()
-	servers := testenv.StartRedisSentinel(t)
-	s := startService(t, setting{client: servers.Client(t), store: redisstore.Config{Replicas: 1}})
-	s.under(func() {
-		servers.Master.Kill()
-		testenv.Await(t, time.Minute, "the failover", func() error { return servers.Replica.Admin.Set(t.Context(), "probe", 1, 0).Err() })
-		servers.Replica.StartReplica(t) // without one, work is held
+	inBothForms(t, "one replica", func(t *testing.T, store redisstore.Config) {
+		servers := testenv.StartRedisSentinel(t)
+		store.Replicas = 1
+		s := startService(t, setting{client: servers.Client(t), store: store})
+		s.under(func() {
+			servers.Master.Kill()
+			testenv.Await(t, time.Minute, "the failover", func() error { return servers.Replica.Admin.Set(t.Context(), "probe", 1, 0).Err() })
+			servers.Replica.StartReplica(t) // without one, work is held
+		})
+		s.verify(false)
 	})
-	s.verify(false)
 }

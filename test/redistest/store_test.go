@@ -89,13 +89,15 @@ func TestLinearizableUnderFaults(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			server := start(t)
-			proxy := testenv.StartProxy(t, server.Addr)
-			client := redis.NewClient(&redis.Options{Addr: proxy.Addr, MaxRetries: -1})
-			defer client.Close()
-			history.Check(t, redisstore.New(client, redisstore.Config{}), func() {
-				server.Admin.ScriptFlush(t.Context())
-				proxy.LoseReply(func([]byte) bool { return true })
-			})
+			for _, config := range []redisstore.Config{{}, compact} {
+				proxy := testenv.StartProxy(t, server.Addr)
+				client := redis.NewClient(&redis.Options{Addr: proxy.Addr, MaxRetries: -1})
+				t.Cleanup(func() { _ = client.Close() })
+				history.Check(t, redisstore.New(client, config), func() {
+					server.Admin.ScriptFlush(t.Context())
+					proxy.LoseReply(func([]byte) bool { return true })
+				})
+			}
 		})
 	}
 }
