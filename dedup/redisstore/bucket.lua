@@ -4,9 +4,8 @@
 local version, headerFormat, headerSize = 1, '>BI3I2I2I6I6', 20
 local fingerprintSize, entrySize = 10, 16
 local vacancy = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
--- A look-up reads one page, so small pages are quick, but they fill less evenly.
-local onePageUpTo, entriesPerPage = 80, 32
-local call, sub, pack, unpack = redis.call, string.sub, struct.pack, struct.unpack
+local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local byte, search, sub = string.byte, string.find, string.sub
 
 local clock
 local function now()
@@ -28,15 +27,15 @@ end
 local function find(bucket, fingerprint)
   local header = call('GETRANGE', bucket, '0', '19')
   if header == '' then return 0 end
-  if #header < headerSize or header:byte() ~= version then error('WRONGTYPE not a bucket of this release', 0) end
+  if #header < headerSize or byte(header) ~= version then error('WRONGTYPE not a bucket of this release', 0) end
   local _, pages, width, salt, stale, ends = unpack(headerFormat, header)
   local start = headerSize + pageOf(fingerprint, pages, salt) * width * entrySize
   local page = call('GETRANGE', bucket, start, start + width * entrySize - 1)
-  local at = page:find(fingerprint, 1, true)
+  local at = search(page, fingerprint, 1, true)
   if at then return unpack('>I6', page, at + fingerprintSize), start + at - 1, stale, ends end
   -- The zeros may begin within the last entry.
-  at = page:find(vacancy, 1, true)
-  return 0, at and start + math.ceil((at - 1) / entrySize) * entrySize, stale, ends
+  at = search(page, vacancy, 1, true)
+  return 0, at and start + at - 1 + (1 - at) % entrySize, stale, ends
 end
 
 local function liveEntries(bucket)
@@ -66,15 +65,20 @@ local function rebuild(bucket, entry, ends)
   if struct.size('l') < 8 then error('ERR Compact needs a 64-bit server', 0) end
   local entries = liveEntries(bucket)
   entries[#entries + 1] = entry
-  local count = #entries <= onePageUpTo and 1 or math.ceil(#entries / entriesPerPage)
+  -- A look-up reads one page, so short pages are quick, and spare room saves rebuilds.
+  -- Both cost memory, of which a small bucket already spends much on its own key.
+  local perPage, spare = 10, 1 / 3
+  if #entries < 128 then perPage, spare = 24, 1 / 4 end
+  local count = math.ceil(#entries / perPage)
   local salt, pages, width = now() % 65535 + 1, {}, 0
   for i = 1, count do pages[i] = {} end
   for i = 1, #entries do
     local page = pages[pageOf(entries[i], count, salt) + 1]
-    page[#page + 1] = entries[i]
-    if #page > width then width = #page end
+    local length = #page + 1
+    page[length] = entries[i]
+    if length > width then width = length end
   end
-  width = width + math.ceil(width / 4)
+  width = width + math.ceil(width * spare)
   for i, page in ipairs(pages) do pages[i] = table.concat(page) .. vacancy:rep(width - #page) end
   local header = pack(headerFormat, version, count, width, salt, halfLife(entries), ends)
   call('SET', bucket, header .. table.concat(pages), 'PX', ends - now())

@@ -4,16 +4,20 @@
 -- for each record.
 --
 -- Naming both keys makes Cluster refuse the call while their slot is split between nodes.
-local fill, rightServer = ARGV[3] == '1', ARGV[4] == '1'
+local KEYS, ARGV = KEYS, ARGV
+local fill, rightServer, retention = ARGV[3] == '1', ARGV[4] == '1', tonumber(ttl)
 
 local function applyToBoth(key, bucket, head, value, fingerprint)
-  local found = try('GET', key)
-  if not (found or rightServer) then return 0 end
   -- Where there is no bucket, a store that fills none needs no further permissions.
-  if not fill and call('PTTL', bucket) == -2 then return apply(key, found, head, value, true) end
+  if not fill and call('PTTL', bucket) == -2 then return apply(key, try('GET', key), head, value, rightServer) end
 
   local expiry, offset, stale, ends = find(bucket, fingerprint)
-  if expiry > 0 and expiry > now() then
+  local remembered = expiry > 0 and expiry > now()
+  if verb == 'claim' and rightServer and not remembered and call('SET', key, value, 'NX', 'PX', ttl) then return 1 end
+
+  local found = try('GET', key)
+  if not (found or rightServer) then return 0 end
+  if remembered then
     if type(found) == 'string' and found:find('^c1:') then
       call('DEL', key) -- It was claimed by a store that had yet to learn of the buckets.
       found = false
@@ -24,7 +28,7 @@ local function applyToBoth(key, bucket, head, value, fingerprint)
   end
 
   if fill and value == bareDone and (not found or type(found) == 'string' and mayComplete(found, head, value)) then
-    remember(bucket, fingerprint, ttl, offset, stale, ends)
+    remember(bucket, fingerprint, retention, offset, stale, ends)
     call('DEL', key)
     return 1
   end
