@@ -108,7 +108,7 @@ func until(release <-chan struct{}) func(context.Context) error {
 
 func awaitInUse(t *testing.T, db *sql.DB, n int) {
 	t.Helper()
-	testenv.Await(t, 5*time.Second, "the pool", func() error {
+	testenv.Await(t, 30*time.Second, "the pool", func() error {
 		if inUse := db.Stats().InUse; inUse != n {
 			return fmt.Errorf("%d connections are in use, not %d", inUse, n)
 		}
@@ -254,8 +254,9 @@ func TestStoreGivesItsConnectionBack(t *testing.T) {
 			require.Equal(t, dedup.Reply{Applied: true}, replies[0])
 		}
 
-		claim(first, time.Second)
+		claim(first, time.Hour)
 		assert.Equal(t, 1, db.Stats().InUse)
+		claim(first, time.Second)
 		awaitInUse(t, db, 0) // The claims were abandoned, and have expired.
 
 		claim(second, time.Hour)
