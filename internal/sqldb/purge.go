@@ -113,7 +113,7 @@ func (h *Handle) selectOldest(q *Query, columns string, from int64, limit int) *
 // has little in the cache.
 func (h *Handle) deleteOldestByAddress(ctx context.Context, from int64, limit int) (expiries []int64, err error) {
 	statement := h.Query("DELETE FROM ", h.Name, " WHERE ctid = ANY(ARRAY(")
-	// The expiry is tested again, as PostgreSQL follows a row that changes meanwhile to its new address.
+	// The expiry is tested again, as some versions follow a row that changes meanwhile to its new address.
 	h.selectOldest(statement, "ctid", from, limit).Add("))", h.stillExpired(), " RETURNING expires_at")
 	var expiry int64
 	err = h.Read(ctx, statement, func() { expiries = append(expiries, expiry) }, &expiry)
