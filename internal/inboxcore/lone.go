@@ -43,10 +43,11 @@ func (l *loneStatements) bytes(value []byte) any {
 }
 
 func (m *marking) insertLone(u *unit) *sqldb.Query {
-	return m.lone.insert.With(m.lone.bytes(u.key), m.firstStamp(u), u.retention.Milliseconds(), m.lone.bytes(m.firstData(u)))
+	return m.lone.insert.With(m.insertSkipping, m.lone.bytes(u.key), m.firstStamp(u), u.retention.Milliseconds(), m.lone.bytes(m.firstData(u)))
 }
 
 // sealLone is for a unit with no result.
 func (m *marking) sealLone(u *unit) *sqldb.Query {
-	return m.lone.seal.With(m.stamp, m.lone.bytes(sealedData(record.Body{Sum: u.sum})), m.lone.bytes(u.key), m.firstStamp(u))
+	plain := func() *sqldb.Query { return m.sealAll([]*unit{u}) }
+	return m.lone.seal.With(plain, m.stamp, m.lone.bytes(sealedData(record.Body{Sum: u.sum})), m.lone.bytes(u.key), m.firstStamp(u))
 }

@@ -79,10 +79,13 @@ func (m *marking) insert() *sqldb.Query {
 	if len(m.absent) == 1 && m.own && m.lone.insert != nil {
 		return m.insertLone(m.absent[0])
 	}
-	return m.insertAll().Add(m.table.OnConflictSkip)
+	return m.insertSkipping()
 }
 
-// insertAll is the start of [marking.insert]. On PostgreSQL it is a statement too,
+// insertSkipping is [marking.insert] for any number of markers, in any transaction.
+func (m *marking) insertSkipping() *sqldb.Query { return m.insertAll().Add(m.table.OnConflictSkip) }
+
+// insertAll is the start of [marking.insertSkipping]. On PostgreSQL it is a statement too,
 // which fails if one of the markers exists.
 func (m *marking) insertAll() *sqldb.Query {
 	count := len(m.absent)
@@ -198,6 +201,11 @@ func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error 
 	if len(fresh) == 1 && len(fresh[0].result) == 0 && m.own && m.lone.seal != nil {
 		return changeAll(ctx, exec, m.sealLone(fresh[0]), 1)
 	}
+	return changeAll(ctx, exec, m.sealAll(fresh), len(fresh))
+}
+
+// sealAll returns [marking.seal]'s statement for any number of markers, in any transaction.
+func (m *marking) sealAll(fresh []*unit) *sqldb.Query {
 	update := m.table.Query("UPDATE ", m.table.Name, " SET stamp = ").Int(m.stamp)
 	if len(fresh) == 1 {
 		body := record.Body{Sum: fresh[0].sum}
@@ -207,7 +215,7 @@ func (m *marking) seal(ctx context.Context, exec execFunc, fresh []*unit) error 
 		// Only MySQL has pending batches. This function of its replaces the first byte.
 		update.Add(", data = INSERT(data, 1, 1, ").Bytes([]byte{recordVersion}).Add(")")
 	}
-	return changeAll(ctx, exec, m.whereOurs(update, fresh), len(fresh))
+	return m.whereOurs(update, fresh)
 }
 
 // finish seals the markers of work that has succeeded in a transaction of ours. It

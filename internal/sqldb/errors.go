@@ -15,6 +15,12 @@ func Ended(err error) bool {
 // Duplicate reports whether err is PostgreSQL's for a key that exists.
 func Duplicate(err error) bool { return err != nil && matches(err, []string{"23505"}) }
 
+// unprepared reports whether err is MySQL's for a statement that did not run, because the
+// server has too many prepared ones, or has lost this one. The transaction goes on.
+func unprepared(err error) bool {
+	return err != nil && matches(err, nil, "Error 1461 (", "Error 1615 (", "Error 1243 (")
+}
+
 // NoSavepoint reports whether err is MySQL's for a savepoint whose transaction has ended.
 func NoSavepoint(err error) bool { return err != nil && matches(err, nil, "Error 1305 (") }
 

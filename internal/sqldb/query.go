@@ -21,7 +21,8 @@ type Query struct {
 	dialect *Dialect
 	text    []byte
 	args    []any
-	fixed   *Statement // If it is not nil, it stands for text.
+	fixed   *Statement    // If it is not nil, it stands for text.
+	plain   func() *Query // See [Statement.With].
 }
 
 // Query starts a statement with text.
@@ -217,7 +218,7 @@ func (q *Query) Exec(ctx context.Context, conn Conn) (int, error) {
 
 func (q *Query) exec(ctx context.Context, conn Conn) (sql.Result, error) {
 	if q.fixed != nil {
-		return q.fixed.exec(ctx, conn, q.args)
+		return q.execFixed(ctx, conn)
 	}
 	return conn.ExecContext(ctx, string(q.text), q.stdArgs()...)
 }

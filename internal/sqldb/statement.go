@@ -32,11 +32,18 @@ func (h *Handle) Prepare(ctx context.Context, text ...string) (*Statement, error
 }
 
 // With returns a Query that runs s with args. Nothing can be added to it, and it returns no rows.
-func (s *Statement) With(args ...any) *Query { return &Query{fixed: s, args: args} }
+// If the server cannot keep s prepared, plain makes the query that runs in its place.
+func (s *Statement) With(plain func() *Query, args ...any) *Query {
+	return &Query{fixed: s, plain: plain, args: args}
+}
 
-func (s *Statement) exec(ctx context.Context, conn Conn, args []any) (sql.Result, error) {
-	if s.prepared == nil {
-		return conn.ExecContext(ctx, s.text, args...)
+func (q *Query) execFixed(ctx context.Context, conn Conn) (sql.Result, error) {
+	if q.fixed.prepared == nil {
+		return conn.ExecContext(ctx, q.fixed.text, q.args...)
 	}
-	return conn.(transaction).StmtContext(ctx, s.prepared).ExecContext(ctx, args...)
+	result, err := conn.(transaction).StmtContext(ctx, q.fixed.prepared).ExecContext(ctx, q.args...)
+	if unprepared(err) {
+		return q.plain().exec(ctx, conn)
+	}
+	return result, err
 }

@@ -232,15 +232,20 @@ func TestMarkersExpireFromWhenTheyWereWritten(t *testing.T) {
 	}, mySQLs)
 }
 
+// The server's limit is shared with all its clients, so it can be reached at any time.
 func TestInboxWorksWhereNothingCanBePrepared(t *testing.T) {
 	t.Parallel()
 	d := testdb.StartMariaDB(t).Create(t)
 	db := d.Open(t, 2)
+	db.SetMaxIdleConns(0) // Each transaction gets a connection that has prepared nothing.
+	before := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
 	testdb.Exec(t, db, "SET GLOBAL max_prepared_stmt_count = 0")
-	in := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
-	for range 2 {
-		_, err := in.Do(t.Context(), dedup.Call{Key: "a"}, effecting("a", "", nil))
-		require.NoError(t, err)
+	after := newInbox(t, db, inbox.Config{Dialect: d.Dialect})
+	for key, in := range map[string]*inbox.Inbox{"before": before, "after": after} {
+		for range 2 {
+			_, err := in.Do(t.Context(), dedup.Call{Key: key}, effecting(key, "", nil))
+			require.NoError(t, err)
+		}
 	}
-	assertEffects(t, db, 1)
+	assertEffects(t, db, 2)
 }
