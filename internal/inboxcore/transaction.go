@@ -93,6 +93,9 @@ func (in *Inbox[T]) try(ctx context.Context, units []*unit, work work[T]) (err e
 func (in *Inbox[T]) begin(ctx context.Context, m *marking) (Own[T], int, error) {
 	if in.table.Kind == "postgres" && len(m.absent) >= leastBet && in.streak.allowsBet() {
 		tx, inserted, err := in.driver.Begin(ctx, in.table, m.insertAll())
+		if err != nil {
+			in.streak.note(len(m.units), 0) // It may be a duplicate's even if the driver does not say so.
+		}
 		if !sqldb.Duplicate(err) {
 			return tx, inserted, err
 		}
