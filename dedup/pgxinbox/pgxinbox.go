@@ -76,6 +76,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Inbox, error)
 	if err != nil {
 		return nil, fmt.Errorf("pgxinbox: %w", err)
 	}
+	db.SetMaxOpenConns(int(pool.Stat().MaxConns())) // Batches and the purge take their share of this.
 	in := &Inbox{db: db}
 	driver, err := newDriver(ctx, pool, config.Isolation)
 	if err == nil {

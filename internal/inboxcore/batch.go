@@ -17,7 +17,8 @@ import (
 func (in *Inbox[T]) BatchHandler(fn func(context.Context, []*message.Message, T) error) message.NoPublishHandlerFunc {
 	batches := &gatherer{
 		maxBatch: in.config.MaxBatch, maxWorkers: cmp.Or(in.table.Writers, maxWorkers), timeout: in.config.Timeout,
-		run: func(ctx context.Context, units []*unit) error { return in.transact(ctx, units, batchFunc[T](fn).call) },
+		fairShare: in.table.FairShare,
+		run:       func(ctx context.Context, units []*unit) error { return in.transact(ctx, units, batchFunc[T](fn).call) },
 	}
 	return in.handler(dedup.Committed, func(ctx context.Context, u *unit) error {
 		return u.retrying(func() error {

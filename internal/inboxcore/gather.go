@@ -17,6 +17,7 @@ const (
 	concurrentBatches = 2
 	// Up to crowdedBatches run at once if each finds crowd units waiting. Smaller
 	// batches would cost the database more than their callers gain by not waiting.
+	// A small pool allows fewer, as their functions may need more of its connections.
 	crowdedBatches, crowd = 4, 64
 	// A batch that has run for slowAfter no longer counts among those, so that a
 	// message or a connection that hangs holds up no later batch.
@@ -36,6 +37,7 @@ var errUntried = dedup.Defer(errors.New("inbox: the message's batch timed out, a
 type gatherer struct {
 	maxBatch, maxWorkers int
 	timeout              time.Duration
+	fairShare            func(most int) int // It is [sqldb.Handle.FairShare].
 	run                  func(ctx context.Context, units []*unit) error
 
 	mu      sync.Mutex
@@ -93,7 +95,7 @@ func (e *entry) abandon() {
 func (g *gatherer) wanted() int {
 	switch {
 	case len(g.queue) >= crowd:
-		return crowdedBatches
+		return max(g.fairShare(crowdedBatches), concurrentBatches)
 	case len(g.queue) > 0:
 		return concurrentBatches
 	}

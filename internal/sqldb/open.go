@@ -66,6 +66,16 @@ func (t Table) Open(ctx context.Context, db *sql.DB, options Options) (*Handle, 
 	return h, nil
 }
 
+// FairShare returns how many connections one job may take at once, if it wants most.
+// It leaves half of the pool to others, but is at least one. The limit can change at any time.
+func (h *Handle) FairShare(most int) int {
+	limit := h.DB.Stats().MaxOpenConnections
+	if limit == 0 {
+		return most
+	}
+	return max(min(most, limit/2), 1)
+}
+
 // Close stops the purge, and frees what [Handle.Prepare] made.
 func (h *Handle) Close() {
 	h.stop()

@@ -14,13 +14,15 @@ import (
 )
 
 const (
-	// purgeBatch is the most rows that one statement deletes.
+	// purgeBatch is how many rows a step deletes for each unit of its width.
 	purgeBatch   = 1000
 	purgeTimeout = 30 * time.Second
-	// maxPurgeWidth is the most statements that a purge runs at once.
+	// maxPurgeWidth is the most batches in a step. On MySQL each takes a connection.
 	maxPurgeWidth = 4
 	// maxRest is the longest rest after a step, as a multiple of the step's own time.
 	maxRest = 19
+	// unindexedExpiry keeps the planner off the expiry index.
+	unindexedExpiry = "expires_at + 0"
 )
 
 // purge deletes what has expired, about once an interval. Replicas drift apart by chance.
@@ -51,7 +53,10 @@ func sleep(ctx context.Context, pause time.Duration) bool {
 func (h *Handle) purgeBacklog(ctx context.Context) error {
 	// Each step starts where the last one ended, as deleted rows stay in the index for a while.
 	from := int64(math.MinInt64)
-	pace := purgePace{width: 1, oneWriter: h.Writers == 1}
+	pace := purgePace{
+		width: 1, maxWidth: h.FairShare(maxPurgeWidth),
+		exclusive: h.Writers == 1 || h.DB.Stats().MaxOpenConnections == 1,
+	}
 	for {
 		start := time.Now()
 		expiries, err := h.purgeStep(ctx, from, pace.width*purgeBatch)
@@ -70,17 +75,18 @@ func (h *Handle) purgeBacklog(ctx context.Context) error {
 // gains on any backlog, and takes no more from other traffic than it needs for that.
 type purgePace struct {
 	width     int // This is how many batches the next step deletes.
-	oneWriter bool
+	maxWidth  int
+	exclusive bool // Nobody else can write during a step.
 }
 
 // after returns the rest that follows a step, whose rows expired over span.
 func (p *purgePace) after(took, span time.Duration) time.Duration {
 	rest := min(span/2-took, maxRest*took)
 	switch {
-	case p.oneWriter:
-		return max(rest, took) // Other processes can write only meanwhile.
+	case p.exclusive:
+		return max(rest, took)
 	case rest < 0:
-		p.width = min(p.width+1, maxPurgeWidth)
+		p.width = min(p.width+1, p.maxWidth)
 	case rest > took:
 		p.width = max(p.width-1, 1)
 	}
@@ -110,11 +116,13 @@ func (h *Handle) selectOldest(q *Query, columns string, from int64, limit int) *
 }
 
 // deleteOldestByAddress never reads the primary key's index, of which a large table
-// has little in the cache.
+// has little in the cache. It passes over locked rows: it takes them in another order
+// than other writers do, so waiting could deadlock.
 func (h *Handle) deleteOldestByAddress(ctx context.Context, from int64, limit int) (expiries []int64, err error) {
-	statement := h.Query("DELETE FROM ", h.Name, " WHERE ctid = ANY(ARRAY(")
-	// The expiry is tested again, as some versions follow a row that changes meanwhile to its new address.
-	h.selectOldest(statement, "ctid", from, limit).Add("))", h.stillExpired(), " RETURNING expires_at")
+	statement := h.selectOldest(h.Query("WITH oldest AS ("), "ctid, expires_at", from, limit).Add(" FOR UPDATE SKIP LOCKED)")
+	statement.Add(" DELETE FROM ", h.Name, " WHERE ctid = ANY(ARRAY(SELECT ctid FROM oldest))")
+	// Each partition of a table has a row at the same address, which may be younger, or live.
+	statement.Add(" AND ", unindexedExpiry, " <= (SELECT max(expires_at) FROM oldest) RETURNING expires_at")
 	var expiry int64
 	err = h.Read(ctx, statement, func() { expiries = append(expiries, expiry) }, &expiry)
 	return expiries, err
@@ -151,8 +159,5 @@ func (h *Handle) deleteOldestByID(ctx context.Context, from int64, limit int) (e
 // DeleteExpired returns a statement that deletes those of ids that are still
 // expired when it reaches them.
 func (h *Handle) DeleteExpired(ids [][]byte) *Query {
-	return h.Query("DELETE FROM ", h.Name).WhereID(ids).Add(h.stillExpired())
+	return h.Query("DELETE FROM ", h.Name).WhereID(ids).Add(" AND ", unindexedExpiry, " <= ", h.Now)
 }
-
-// stillExpired has "+ 0" to keep the planner off the expiry index.
-func (h *Handle) stillExpired() string { return " AND expires_at + 0 <= " + h.Now }

@@ -21,7 +21,7 @@ func TestPurgeGainsOnASteadyRate(t *testing.T) {
 		"half of what a connection does":    {50 * time.Millisecond, 10_000, 2, 1},
 		"thrice what one connection can do": {50 * time.Millisecond, 60_000, 1.2, 1},
 	} {
-		pace := purgePace{width: 1}
+		pace := purgePace{width: 1, maxWidth: maxPurgeWidth}
 		var worked, passed, cleared time.Duration
 		for range 100 {
 			span := time.Duration(pace.width*purgeBatch) * time.Second / time.Duration(c.perSecond)
@@ -35,7 +35,7 @@ func TestPurgeGainsOnASteadyRate(t *testing.T) {
 }
 
 func TestPurgeLeavesTheOneWriterHalfOfTheTime(t *testing.T) {
-	pace := purgePace{width: 1, oneWriter: true}
+	pace := purgePace{width: 1, maxWidth: maxPurgeWidth, exclusive: true}
 	assert.Equal(t, time.Second, pace.after(time.Second, 0))
 	assert.Equal(t, 1, pace.width)
 }

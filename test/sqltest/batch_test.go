@@ -157,6 +157,37 @@ func TestDuplicatesAfterALongRunOfFreshMessages(t *testing.T) {
 	})
 }
 
+// pgx's default pool has four connections on a small machine. Four batches would take
+// them all, and then wait for ever for one more.
+func TestBatchesLeaveRoomInASmallPool(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, d testdb.Database, _ *sql.DB) {
+		db, pool := d.Open(t, 4), d.PgxPool(t, 4)
+		lookUp := func(ctx context.Context, ping func(context.Context) error) error {
+			time.Sleep(20 * time.Millisecond) // Other batches start meanwhile.
+			ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+			defer cancel()
+			if !t.Failed() {
+				assert.NoError(t, ping(ctx))
+			}
+			return nil
+		}
+		for name, handle := range map[string]message.NoPublishHandlerFunc{
+			"database/sql": newInbox(t, db, inbox.Config{Dialect: d.Dialect, MaxBatch: 64}).BatchHandler(func(ctx context.Context, _ []*message.Message, _ *sql.Tx) error {
+				return lookUp(ctx, db.PingContext)
+			}),
+			"pgx": newPgxInbox(t, pool, pgxinbox.Config{MaxBatch: 64}).BatchHandler(func(ctx context.Context, _ []*message.Message, _ pgx.Tx) error {
+				return lookUp(ctx, pool.Ping)
+			}),
+		} {
+			var senders sync.WaitGroup
+			for caller := range 400 {
+				senders.Go(func() { assert.NoError(t, handle(message.NewMessage(fmt.Sprint(name, caller), nil))) })
+			}
+			senders.Wait()
+		}
+	}, onPostgres)
+}
+
 func idsOf(messages []*message.Message) []string {
 	ids := make([]string, len(messages))
 	for i, msg := range messages {
