@@ -12,9 +12,9 @@ import (
 
 // monitor calls the store, and reports on how it is doing.
 type monitor struct {
-	store     Store
-	layer     *Layer
-	downSince atomic.Pointer[time.Time] // nil while the store answers
+	store       Store
+	layer       *Layer
+	lastFailure atomic.Pointer[time.Time] // nil while the store answers
 }
 
 func (m *monitor) apply(ctx context.Context, ops []Op) ([]Reply, error) {
@@ -43,19 +43,19 @@ func (m *monitor) call(ctx context.Context, ops []Op) ([]Reply, error) {
 	return replies, err
 }
 
-// logOutage logs the start and the end of an outage, not each failure in it.
+// logOutage logs the start and the end of an outage, not each failure in it. A store
+// may refuse some calls and take others, so the end is a second without a failure.
 func (m *monitor) logOutage(replies []Reply, err error) {
-	since, config := m.downSince.Load(), &m.layer.config
-	err = firstFailure(replies, err)
-	switch {
-	case err != nil && since == nil:
-		if m.downSince.CompareAndSwap(nil, new(time.Now())) {
+	config := &m.layer.config
+	if err := firstFailure(replies, err); err != nil {
+		if m.lastFailure.Swap(new(time.Now())) == nil {
 			config.Logger.Warn("dedup: the store is failing; work is held", "namespace", config.Namespace, "error", err)
 		}
-	case err == nil && since != nil && time.Since(*since) > time.Second:
-		if m.downSince.CompareAndSwap(since, nil) {
-			config.Logger.Info("dedup: the store works again", "namespace", config.Namespace)
-		}
+		return
+	}
+	last := m.lastFailure.Load()
+	if last != nil && time.Since(*last) > time.Second && m.lastFailure.CompareAndSwap(last, nil) {
+		config.Logger.Info("dedup: the store works again", "namespace", config.Namespace)
 	}
 }
 

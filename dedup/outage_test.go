@@ -171,3 +171,23 @@ func TestRenewalThatHangsDoesNotCostTheLease(t *testing.T) {
 		})))
 	})
 }
+
+func TestStoreThatRefusesOnlyClaimsIsNotLoggedAsRecovered(t *testing.T) {
+	simulate(t, dedup.Config{}, func(t *testing.T, r *rig) {
+		r.store.fail(dedup.Claim)
+		call := func() error {
+			_, err := r.Do(t.Context(), dedup.Call{Key: "a"}, returning(""))
+			return err
+		}
+		for range 20 { // Each failed claim is withdrawn, by a release that succeeds.
+			require.ErrorIs(t, call(), dedup.ErrUnavailable)
+			time.Sleep(300 * time.Millisecond)
+		}
+		assert.NotContains(t, r.Log.String(), "works again")
+
+		r.store.heal()
+		time.Sleep(time.Second)
+		require.NoError(t, call())
+		assert.Contains(t, r.Log.String(), "works again")
+	})
+}
