@@ -196,6 +196,10 @@ func (c *RedisCluster) StartReplicas(t TB) (replicas []*Redis) {
 	for _, master := range c.Nodes {
 		master.awaitReplica(t)
 	}
+	// A client that asked a replica too soon would be told of some slots, or of none.
+	for _, replica := range replicas {
+		Await(t, time.Minute, "a replica's slots", func() error { return expect(replica.Admin.ClusterInfo(ctx), "cluster_slots_assigned:16384") })
+	}
 	return replicas
 }
 
