@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -152,6 +153,15 @@ func (s *Store) send(ctx context.Context, steps []step) {
 	} else {
 		s.applyOn(ctx, s.client, steps)
 	}
+	if s.cluster != nil && slices.ContainsFunc(steps, reachedReplica) {
+		s.cluster.ReloadState(ctx) // The Guard will try again.
+	}
+}
+
+// reachedReplica reports whether a script was refused a write by a former master. Such
+// a node runs the scripts of a ReadOnly client, so no redirection tells it of the change.
+func reachedReplica(s step) bool {
+	return s.reply.Err != nil && strings.Contains(s.reply.Err.Error(), "READONLY")
 }
 
 // applyByServer sends each server its own pipeline, as WAIT covers only the

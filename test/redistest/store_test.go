@@ -2,6 +2,7 @@ package redistest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -142,6 +143,30 @@ func TestClusterBatchIsOnePipelineForEachServer(t *testing.T) {
 			assert.True(t, replies[299].Applied)
 		}
 	}
+}
+
+// A replica runs the scripts of a ReadOnly client, so no MOVED tells it of a failover.
+func TestReadOnlyClusterClientFollowsAFailover(t *testing.T) {
+	t.Parallel()
+	cluster, ctx := testenv.StartRedisCluster(t), t.Context()
+	heir, key := cluster.StartReplicas(t)[0], neighbours(1)[0] // It is in the first slot.
+	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{cluster.Nodes[0].Addr}, ReadOnly: true, ClusterStateReloadInterval: time.Hour})
+	defer client.Close()
+	store := redisstore.New(client, redisstore.Config{})
+	applyAll(t, store, dedup.Claim, time.Hour, key)
+
+	testenv.Await(t, time.Minute, "the failover", func() error {
+		if cluster.Nodes[0].Admin.InfoMap(ctx, "replication").Item("Replication", "master_link_status") == "up" {
+			return nil
+		}
+		return errors.Join(errors.New("the old master follows nobody"), heir.Admin.ClusterFailover(ctx).Err())
+	})
+	testenv.Await(t, 20*time.Second, "a renewal", func() error {
+		replies, err := store.Apply(ctx, []dedup.Op{{Verb: dedup.Renew, ID: idOf(key), Owner: dedup.Owner{1}, TTL: time.Hour}})
+		require.NoError(t, err)
+		require.True(t, replies[0].Applied || replies[0].Err != nil)
+		return replies[0].Err
+	})
 }
 
 // These keys and values are stored by users, and must stay readable.
