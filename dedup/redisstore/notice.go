@@ -21,9 +21,9 @@ import (
 const (
 	noticePeriod = 500 * time.Millisecond // Releases that run side by side must agree on this.
 	lookEvery    = 100 * time.Millisecond
-	// lookAgainAfter follows a look that found a notice, or that failed. Consulting
+	// askAgainAfter follows a look that found a notice, and a look or post that failed. Consulting
 	// buckets is always safe, and spares a Cluster's other nodes the wait for one that is down.
-	lookAgainAfter = 5 * time.Second
+	askAgainAfter = 5 * time.Second
 	// repostEvery bounds how long a notice stays away if Redis has lost it.
 	repostEvery = time.Second
 	// noticeMargin is how long a notice outlasts the entries that it was posted for.
@@ -39,16 +39,19 @@ var noticeScript = redis.NewScript(noticeSource)
 
 // notice is what a store last learned about a namespace's notice.
 type notice struct {
-	asked time.Time // from before the request
+	asked   time.Time // from before the request
+	nextAsk time.Time // it neither looks nor posts before this
 
-	// These are for a store that is not compact.
-	absent   bool
-	nextLook time.Time
+	// This is for a store that is not compact.
+	absent bool
 
 	// These are for one that is.
 	ripe   time.Time     // when buckets may be filled
 	covers time.Duration // the longest retention that it was posted for
 }
+
+// rulesOutBuckets reports whether Redis can have had no buckets up to this moment.
+func (n notice) rulesOutBuckets() bool { return n.absent && time.Since(n.asked) < noticePeriod }
 
 // announce keeps a compact store's notice up, and returns what steps may do under it.
 func (c *compactor) announce(ctx context.Context, steps []step) (bucketUse, error) {
@@ -83,10 +86,15 @@ func (c *compactor) announce(ctx context.Context, steps []step) (bucketUse, erro
 		}
 		known = first
 		c.notices.Add(namespace, known)
+	case time.Now().Before(known.nextAsk):
+		return consultBuckets, nil // A key of its own needs no notice.
 	case retention > known.covers, retention > 0 && time.Since(known.asked) > repostEvery:
-		fresh, err := c.post(ctx, namespace, retention)
+		// If Redis has lost the notice, the new one must outlast the earlier entries too.
+		fresh, err := c.post(ctx, namespace, max(retention, known.covers))
 		if err != nil {
-			return consultBuckets, nil // A key of its own needs no notice.
+			known.nextAsk = time.Now().Add(askAgainAfter)
+			c.notices.Add(namespace, known)
+			return consultBuckets, nil
 		}
 		known = fresh
 		c.notices.Add(namespace, known)
@@ -111,27 +119,30 @@ func (c *compactor) watch(ctx context.Context, steps []step, send func(context.C
 	namespace := steps[0].op.ID.Namespace
 	known, started := c.notices.Get(namespace)
 	plain := known.absent || !started
+	if !known.rulesOutBuckets() && slices.ContainsFunc(steps, forgets) {
+		plain = false // A key may be done in both forms, and a Forget that has applied is not repeated.
+	}
 	if !plain {
 		using(consultBuckets, steps)
 	}
-	if time.Now().After(known.nextLook) && slices.ContainsFunc(steps, asksIfDone) {
+	if time.Now().After(known.nextAsk) && slices.ContainsFunc(steps, asksIfDone) {
 		look := step{op: &dedup.Op{Verb: dedup.Read}, reply: &dedup.Reply{}, key: rediskey.Notice(c.config.Prefix, namespace), way: byPTTL}
 		known.asked = time.Now()
 		send(ctx, append(steps, look))
 		known.absent = look.reply.Err == nil && look.reply.Record.State == dedup.Absent
-		known.nextLook = known.asked.Add(lookEvery)
+		known.nextAsk = known.asked.Add(lookEvery)
 		if !known.absent {
-			known.nextLook = time.Now().Add(lookAgainAfter)
+			known.nextAsk = time.Now().Add(askAgainAfter)
 		}
 		c.notices.Add(namespace, known)
 	} else {
 		send(ctx, steps)
 	}
-	if !plain || known.absent && time.Since(known.asked) < noticePeriod {
+	if !plain || known.rulesOutBuckets() {
 		return
 	}
 	steps = slices.DeleteFunc(steps, func(s step) bool {
-		forgot := s.op.Verb == dedup.Forget && s.reply.Applied
+		forgot := forgets(s) && s.reply.Applied
 		return !asksIfDone(s) || forgot || s.reply.Err != nil || s.reply.Record.State == dedup.Done
 	})
 	send(ctx, using(consultBuckets, steps))
@@ -147,5 +158,7 @@ func readLook(cmd *redis.IntCmd, look step) {
 }
 
 func asksIfDone(s step) bool {
-	return s.op.Verb == dedup.Claim || s.op.Verb == dedup.Read || s.op.Verb == dedup.Forget
+	return s.op.Verb == dedup.Claim || s.op.Verb == dedup.Read || forgets(s)
 }
+
+func forgets(s step) bool { return s.op.Verb == dedup.Forget }

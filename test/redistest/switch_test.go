@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -148,6 +149,60 @@ func TestNoticeIsPutBackAndThenLapses(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestNoticeThatIsPutBackOutlastsEarlierKeys(t *testing.T) {
+	t.Parallel()
+	server, ctx := testenv.StartRedis(t), t.Context()
+	store := startCompact(t, server.Admin)
+	applyAll(t, store, dedup.Complete, time.Hour, "lasting")
+	require.EqualValues(t, 1, server.Admin.Del(ctx, "dedup:n:%compact").Val())
+	testenv.Await(t, time.Minute, "the notice", func() error {
+		applyAll(t, store, dedup.Complete, time.Minute, "brief")
+		return server.Admin.Get(ctx, "dedup:n:%compact").Err()
+	})
+	notice := server.Admin.PTTL(ctx, "dedup:n:%compact").Val()
+	assert.Greater(t, notice, applyAll(t, store, dedup.Read, 0, "lasting")[0].Record.TTL)
+}
+
+func TestCompactCompletesWorkWhileTheNoticesNodeHangs(t *testing.T) {
+	t.Parallel()
+	cluster := testenv.StartRedisCluster(t)
+	nodeOf := func(key string) *testenv.Redis {
+		return cluster.Nodes[cluster.Nodes[0].Admin.ClusterKeySlot(t.Context(), key).Val()*3/16384]
+	}
+	hung, key := nodeOf("dedup:n:%compact"), "a"
+	for nodeOf("dedup:n:s:"+key) == hung {
+		key += "a"
+	}
+	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{hung.Addr}, ContextTimeoutEnabled: true})
+	defer client.Close()
+	store := startCompact(t, client)
+	hung.Signal(syscall.SIGSTOP)
+	defer hung.Signal(syscall.SIGCONT)
+
+	applyAll(t, store, dedup.Claim, time.Hour, key)
+	testenv.Await(t, 10*time.Second, "the completion", func() error { // The first try is spent on the notice.
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		replies, err := store.Apply(ctx, []dedup.Op{{Verb: dedup.Complete, ID: idOf(key), Owner: dedup.Owner{1}, TTL: time.Hour}})
+		require.NoError(t, err)
+		return replies[0].Err
+	})
+	assertDone(t, store, key)
+}
+
+// Two owners can each complete a key, one in either form, once a lease has run out.
+func TestForgetRemovesBothFormsOfAKey(t *testing.T) {
+	t.Parallel()
+	server := testenv.StartRedis(t)
+	store := startCompact(t, server.Admin)
+	applyAll(t, store, dedup.Complete, time.Hour, "a")
+	applyAll(t, redisstore.New(server.Admin, redisstore.Config{}), dedup.Complete, time.Hour, "a")
+
+	// This is a new store's first call, as in dedupctl.
+	assert.True(t, applyAll(t, redisstore.New(server.Admin, redisstore.Config{}), dedup.Forget, 0, "a")[0].Applied)
+	assert.True(t, applyAll(t, store, dedup.Claim, time.Hour, "a")[0].Applied)
 }
 
 func TestUserWithoutCompactsCommands(t *testing.T) {
