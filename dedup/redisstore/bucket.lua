@@ -38,8 +38,13 @@ local function find(bucket, fingerprint)
   return 0, at and start + at - 1 + (1 - at) % entrySize, stale, ends
 end
 
+-- After a long pause every bucket is due at once. So that a call does not hold Redis up, it
+-- puts off the rebuilds that can wait once it has read this many bytes for others.
+local allowance = 262144
+
 local function liveEntries(bucket)
   local value, entries, count, time = call('GET', bucket) or '', {}, 0, now()
+  allowance = allowance - #value
   for at = headerSize + 1, #value, entrySize do
     if unpack('>I6', value, at + fingerprintSize) > time then
       count = count + 1
@@ -91,7 +96,7 @@ local function remember(bucket, fingerprint, ttl, offset, stale, ends)
   -- The bucket outlives its entries by a margin, so that its TTL is seldom written.
   local extend = not ends or ends < expiry + 100
   if extend then ends = expiry + 200 + math.floor(ttl / 32) end
-  if not offset or stale <= now() then return rebuild(bucket, entry, ends) end
+  if not offset or stale <= now() and allowance > 0 then return rebuild(bucket, entry, ends) end
   call('SETRANGE', bucket, offset, entry)
   if extend then
     call('SETRANGE', bucket, headerSize - 6, pack('>I6', ends))

@@ -129,6 +129,31 @@ func TestCompactBytesForEachKey(t *testing.T) {
 	}
 }
 
+// After a long pause, every bucket is due for a rebuild at once.
+func TestCompactSpreadsRebuildsOverCalls(t *testing.T) {
+	t.Parallel()
+	const buckets, staleAt, longAgo = 24, 8, "\x00\x00\x00\x00\x00\x01"
+	server, ctx := testenv.StartRedis(t), t.Context()
+	store := startCompact(t, server.Admin)
+	var batch []string
+	for bucket := range byte(buckets) {
+		keys := neighboursIn(bucket, 800)
+		applyAll(t, store, dedup.Complete, time.Hour, keys...)
+		require.NoError(t, server.Admin.SetRange(ctx, bucketOf(keys[0]), staleAt, longAgo).Err())
+		batch = append(batch, keys[0])
+	}
+	for due := batch; len(due) > 0; {
+		applyAll(t, store, dedup.Complete, time.Hour, batch...)
+		before := len(due)
+		due = slices.DeleteFunc(slices.Clone(due), func(key string) bool {
+			return server.Admin.GetRange(ctx, bucketOf(key), staleAt, staleAt+5).Val() != longAgo
+		})
+		require.Less(t, len(due), before)
+		require.Less(t, before-len(due), buckets, "one call rebuilt them all")
+	}
+	assertDone(t, store, batch...)
+}
+
 func TestCompactKeysLastForTheirOwnRetention(t *testing.T) {
 	t.Parallel()
 	server, keys := testenv.StartRedis(t), neighbours(1011)
