@@ -17,7 +17,7 @@ import (
 
 const exportVersion = 1
 
-// exportLine is one line of an export file. docs/dead-letters.md describes it.
+// exportLine is one line of an export file. docs/formats.md describes it.
 type exportLine struct {
 	Version int `json:"version"`
 
