@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -427,6 +428,9 @@ func TestInterruptedPacedReplayGoesOnInOrder(t *testing.T) {
 }
 
 func TestHangUpAndRepeatedSignalDoubleNothing(t *testing.T) {
+	// Under nohup a child would ignore SIGHUP as we do, unless we catch it.
+	_, stop := signal.NotifyContext(t.Context(), syscall.SIGHUP)
+	defer stop()
 	r := newDeadRig(t).declare(nil)
 	ids := r.park(0, 100)
 	for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGTERM} {
