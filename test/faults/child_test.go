@@ -74,6 +74,7 @@ type child struct {
 	DieAt       string     // a point at which kill -9 strikes any message with "poison" in its ID
 	Gate        string     // a file that handlers wait for
 	WatchMemory bool
+	FillPools   bool // open all of the Redis client's connections at the start
 	WatchHeap   bool // note each new peak of the heap
 
 	journal *os.File
@@ -104,7 +105,7 @@ func (c *child) main() {
 		return
 	}
 	options := &redis.Options{Addr: c.Redis}
-	if c.WatchMemory {
+	if c.FillPools {
 		// The client's pools fill when Redis hangs, and their buffers take nearly 4 MiB.
 		// Filled from the start, they neither look like a leak nor hide one.
 		options.PoolSize, options.MinIdleConns = 20, 20
@@ -167,7 +168,10 @@ func (c *child) main() {
 			var memory runtime.MemStats
 			runtime.GC()
 			runtime.ReadMemStats(&memory)
-			c.note("memory", fmt.Sprint(memory.HeapAlloc+memory.StackInuse))
+			// The runtime's own figure for stacks swings by over a mebibyte with the same
+			// goroutines, as it counts the free parts of their blocks.
+			const stackSize = 8 << 10
+			c.note("memory", fmt.Sprint(int(memory.HeapAlloc)+runtime.NumGoroutine()*stackSize))
 			time.Sleep(time.Second)
 		}
 	}()

@@ -196,6 +196,7 @@ func runSoak(t *testing.T, existing amqp.Table) {
 	}
 	for i := range 3 {
 		c.WatchMemory = i == 0
+		c.FillPools = c.WatchMemory
 		s.children = append(s.children, s.journal.start(c))
 	}
 	p, err := publisher.New(publisher.Config{URL: c.AMQP, Timeout: 5 * time.Minute})
