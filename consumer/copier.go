@@ -14,6 +14,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/singleflight"
 
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
@@ -173,7 +174,7 @@ func (c *copier) deliver(ctx, retrying context.Context, out *rabbit.Outgoing) er
 		c.lastErr.Store(new(fmt.Errorf("%q does not take a copy: %w", out.Key, err)))
 		c.log.Error("consumer: cannot copy a message; holding it", "to", out.Key, "error", err)
 		switch {
-		case !sleep(retrying, pauses.NextBackOff()):
+		case !clock.Sleep(retrying, pauses.NextBackOff()):
 			return err
 		case errors.Is(err, rabbit.ErrUnroutable):
 			err = c.declareAndSend(ctx, out)

@@ -8,6 +8,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
 
@@ -116,7 +117,7 @@ func (e *election) elected() bool {
 }
 
 func (e *election) watch() {
-	for again := true; again && !e.closing.Load(); again = sleep(e.alive, roundEvery) {
+	for again := true; again && !e.closing.Load(); again = clock.Sleep(e.alive, roundEvery) {
 		if err := e.check(); err != nil {
 			e.end(err)
 		}

@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
@@ -99,7 +100,7 @@ func (u *upkeep) reportState(ctx context.Context) {
 		}
 		state.Depth, _ = u.count(ctx) // The session reports a broker that is away.
 		tell(state)
-		if !sleep(ctx, reportEvery) {
+		if !clock.Sleep(ctx, reportEvery) {
 			return
 		}
 	}

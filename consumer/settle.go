@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/usercode"
@@ -80,7 +81,7 @@ func (s *subscription) learnFrom(j *job, err error) (outage bool) {
 func (s *subscription) waitInPlace(j *job, decision policy.Decision) {
 	j.history = decision.History
 	s.report(j, decision)
-	if sleep(j.lane.session.stopping, decision.Delay) {
+	if clock.Sleep(j.lane.session.stopping, decision.Delay) {
 		s.scheduler.add(j)
 	} else {
 		j.lane.session.returnLater(j)

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/watermilldedup/watermill-dedup/dedup"
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/invoke"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
@@ -205,7 +206,7 @@ func (s *subscription) consume(ctx context.Context, conn *rabbit.Conn) {
 		}
 		pause := pauses.NextBackOff()
 		s.disconnected(err, pause)
-		sleep(ctx, pause)
+		clock.Sleep(ctx, pause)
 	}
 }
 
@@ -247,20 +248,10 @@ func (s *subscription) drain(cancelHandlers context.CancelCauseFunc, abandon con
 		s.sessions.Wait()
 		s.jobs.Wait()
 	}()
-	if !sleep(drained, s.config.DrainTimeout) {
+	if !clock.Sleep(drained, s.config.DrainTimeout) {
 		return nil
 	}
 	cancelHandlers(ErrDrainTimeout)
-	sleep(drained, min(abandonAfter, s.config.DrainTimeout))
+	clock.Sleep(drained, min(abandonAfter, s.config.DrainTimeout))
 	return fmt.Errorf("%w: queue %q", ErrDrainTimeout, s.name())
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

@@ -8,6 +8,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 	"github.com/watermilldedup/watermill-dedup/internal/policy"
 	"github.com/watermilldedup/watermill-dedup/internal/rabbit"
 )
@@ -67,7 +68,7 @@ func (u *upkeep) keep(ctx context.Context, queue string) {
 		if wanted {
 			u.report(ctx, queue, u.renew(ctx, queue))
 		}
-		if !sleep(ctx, renewEvery) {
+		if !clock.Sleep(ctx, renewEvery) {
 			return
 		}
 	}

@@ -3,6 +3,8 @@ package consumer
 import (
 	"slices"
 	"time"
+
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 )
 
 // ackLinger is for a busy quorum queue, whose last acks wait in the channel and
@@ -31,7 +33,7 @@ func (s *session) windDown() {
 		if s.inHand.Load() == 0 && s.intakes.Load() == stillOpen {
 			break
 		}
-		sleep(s.alive, pollEvery)
+		clock.Sleep(s.alive, pollEvery)
 	}
 }
 
@@ -39,7 +41,7 @@ func (s *session) windDown() {
 func (s *session) close() {
 	s.acks.flush()
 	if slices.ContainsFunc(s.lanes, func(l *lane) bool { return l.delivered.Load() > 0 }) {
-		sleep(s.alive, ackLinger)
+		clock.Sleep(s.alive, ackLinger)
 	}
 	s.end(nil)
 	s.link.conn.CloseChannel(s.ch)

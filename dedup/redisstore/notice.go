@@ -61,7 +61,7 @@ func (c *compactor) announce(ctx context.Context, steps []step) (bucketUse, erro
 	writes, patient := false, true
 	for _, step := range steps {
 		op := step.op
-		bare := op.Verb == dedup.Complete && len(op.Data) == 0
+		bare := bareCompletion(op)
 		if bare {
 			retention = max(retention, op.TTL)
 		}

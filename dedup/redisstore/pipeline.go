@@ -135,10 +135,7 @@ func (r *round) run(ctx context.Context, server redis.UniversalClient, steps []s
 }
 
 // needsScript reports whether no server has a SET for s.
-func needsScript(s step) bool {
-	bareCompletion := s.op.Verb == dedup.Complete && len(s.op.Data) == 0
-	return s.op.Verb != dedup.Claim && !bareCompletion
-}
+func needsScript(s step) bool { return s.op.Verb != dedup.Claim && !bareCompletion(s.op) }
 
 // join adds s to the group with its verb and TTL. A new group has room for most.
 func join(groups [][]step, s step, most int) [][]step {

@@ -33,15 +33,18 @@ func encode(tag string, owner dedup.Owner, data []byte) string {
 	return value.String()
 }
 
+// bareCompletion reports whether op leaves bareDone, or an entry in a bucket.
+func bareCompletion(op *dedup.Op) bool { return op.Verb == dedup.Complete && len(op.Data) == 0 }
+
 // valueOf returns what op would write, if anything, as a command's argument.
 func valueOf(op *dedup.Op) any {
 	switch {
 	case op.Verb == dedup.Claim:
 		return encode(claimedTag, op.Owner, op.Data)
+	case bareCompletion(op):
+		return bareDone
 	case op.Verb != dedup.Complete:
 		return ""
-	case len(op.Data) == 0:
-		return bareDone
 	}
 	return encode(doneTag, op.Owner, op.Data)
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/watermilldedup/watermill-dedup/internal/clock"
 )
 
 const (
@@ -31,20 +33,10 @@ func (h *Handle) purge(ctx context.Context, interval time.Duration, log *slog.Lo
 	if interval < 0 {
 		return
 	}
-	for pause := rand.N(interval); sleep(ctx, pause); pause = interval/2 + rand.N(interval) {
+	for pause := rand.N(interval); clock.Sleep(ctx, pause); pause = interval/2 + rand.N(interval) {
 		if err := h.purgeBacklog(ctx); err != nil && ctx.Err() == nil {
 			log.Warn("dedup: cannot purge expired rows", "table", h.Name, "error", err)
 		}
-	}
-}
-
-// sleep reports whether ctx has outlasted pause.
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(pause):
-		return true
 	}
 }
 
@@ -65,7 +57,7 @@ func (h *Handle) purgeBacklog(ctx context.Context) error {
 		}
 		from = slices.Max(expiries)
 		span := time.Duration(from-slices.Min(expiries)) * time.Millisecond
-		if !sleep(ctx, pace.after(time.Since(start), span)) {
+		if !clock.Sleep(ctx, pace.after(time.Since(start), span)) {
 			return nil
 		}
 	}
