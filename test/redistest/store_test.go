@@ -155,11 +155,13 @@ func TestReadOnlyClusterClientFollowsAFailover(t *testing.T) {
 	store := redisstore.New(client, redisstore.Config{})
 	applyAll(t, store, dedup.Claim, time.Hour, key)
 
+	// A takeover needs no election, which a young cluster can fail, but it does not wait for the claim.
+	testenv.AwaitCount(t, "the claim on the replica", 1, func() int { return int(heir.Admin.DBSize(ctx).Val()) })
 	testenv.Await(t, time.Minute, "the failover", func() error {
 		if cluster.Nodes[0].Admin.InfoMap(ctx, "replication").Item("Replication", "master_link_status") == "up" {
 			return nil
 		}
-		return errors.Join(errors.New("the old master follows nobody"), heir.Admin.ClusterFailover(ctx).Err())
+		return errors.Join(errors.New("the old master follows nobody"), heir.Admin.Do(ctx, "cluster", "failover", "takeover").Err())
 	})
 	testenv.Await(t, 20*time.Second, "a renewal", func() error {
 		replies, err := store.Apply(ctx, []dedup.Op{{Verb: dedup.Renew, ID: idOf(key), Owner: dedup.Owner{1}, TTL: time.Hour}})
